@@ -1,0 +1,52 @@
+"""Active inference planning by message passing, at a cost linear in the horizon."""
+
+from efevi.agent import Agent, AgentState
+from efevi.environment import Environment, Percept, Simulator
+from efevi.errors import NoPlanError, Status
+from efevi.filtering import update
+from efevi.graph.nodes import Node, Potential, Step
+from efevi.learning import Learning, learn
+from efevi.model.belief import Belief
+from efevi.model.builders import from_functions, from_rules
+from efevi.model.model import Model
+from efevi.planners.entry import plan
+from efevi.planners.open_loop import OpenLoop
+from efevi.planners.planner import Planner
+from efevi.planners.result import Plan
+from efevi.planners.vmp import VMP
+from efevi.probability.tables import Sparse
+from efevi.rollouts.batch import Rollout, rollout
+from efevi.rollouts.episodes import Episode, run_episodes
+from efevi.rollouts.trial import Trajectory
+
+__version__ = "0.1.0"
+__all__ = [
+    "VMP",
+    "Agent",
+    "AgentState",
+    "Belief",
+    "Environment",
+    "Episode",
+    "Learning",
+    "Model",
+    "NoPlanError",
+    "Node",
+    "OpenLoop",
+    "Percept",
+    "Plan",
+    "Planner",
+    "Potential",
+    "Rollout",
+    "Simulator",
+    "Sparse",
+    "Status",
+    "Step",
+    "Trajectory",
+    "from_functions",
+    "from_rules",
+    "learn",
+    "plan",
+    "rollout",
+    "run_episodes",
+    "update",
+]

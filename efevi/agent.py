@@ -1,0 +1,187 @@
+"""An agent as pure functions of its state: filter, plan, choose, learn."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from efevi.errors import check_number, check_option, whole_number
+from efevi.filtering import update
+from efevi.graph.nodes import Node
+from efevi.learning import Learning, learn_step, learn_trial
+from efevi.model.belief import Belief
+from efevi.model.events import MISSING, read_observation, stack_observations
+from efevi.model.model import Model
+from efevi.planners.entry import plan
+from efevi.planners.planner import Planner
+from efevi.planners.request import read_weights
+from efevi.planners.result import Plan
+from efevi.probability import logs
+from efevi.pytree import Record, is_traced, static
+
+
+class AgentState(Record):
+    """What an agent carries from step to step.
+
+    Attributes
+    ----------
+    model : Model
+        With whatever has been learned.
+    belief : Belief
+    action : int scalar
+        The action last chosen, or −1 if there is none.
+    time : int scalar
+        How many actions the trial has taken.
+    """
+
+    model: Model
+    belief: Belief
+    action: Any
+    time: Any
+
+
+class Agent(Record):
+    """An agent's settings. Its methods are pure, and work under `jit` and `vmap`.
+
+    Parameters
+    ----------
+    model : Model
+    horizon, gamma, epistemic, discount, planner, novelty, nodes, without, factorised
+        As for `plan`.
+    choose : "best" or "marginal"
+        Choose a whole sequence and take its first action, or choose from q(u₁). These are pymdp's
+        ``sampling_mode="full"`` and ``"marginal"``.
+    sample : bool
+        Draw the choice rather than take the most probable one.
+    alpha : float
+        Drawing raises the probabilities to this power.
+    countdown : bool
+        Plan only to the end of a trial of `horizon` steps. Otherwise the horizon recedes.
+    learning : Learning, optional
+    """
+
+    model: Model
+    horizon: int = static()
+    gamma: Any = 1.0
+    epistemic: Any = 1.0
+    discount: Any = 1.0
+    planner: Planner | None = static(default=None)
+    novelty: Any = None
+    nodes: tuple[Node, ...] = ()
+    without: tuple[str, ...] = static(default=())
+    factorised: bool = static(default=False)
+    choose: Literal["best", "marginal"] = static(default="best")
+    sample: bool = static(default=False)
+    alpha: Any = 1.0
+    countdown: bool = static(default=False)
+    learning: Learning | None = None
+
+    def __post_init__(self) -> None:
+        without = (self.without,) if isinstance(self.without, str) else tuple(self.without)
+        self.__dict__.update(horizon=whole_number("horizon", self.horizon), without=without)
+        read_weights(self.model, self.gamma, self.discount, self._novelty, self.epistemic)
+        check_number("alpha", self.alpha, 0)
+        check_option("choose", self.choose, ("best", "marginal"))
+        if self.learning is not None and not self.learning.masks(self.model, "ABD"):
+            raise ValueError("learning needs Dirichlet counts. Give the model pA, pB or pD.")
+
+    @property
+    def _novelty(self) -> Any:
+        return 0.0 if self.novelty is None else self.novelty
+
+    def reset(self, model: Model | None = None) -> AgentState:
+        """The state at the start of a trial, with a model learned earlier if there is one."""
+        model = model or self.model
+        return AgentState(model, update(model, None, None), np.int32(MISSING), np.int32(0))
+
+    def step(
+        self, state: AgentState, observation: Any, key: Array | None = None
+    ) -> tuple[AgentState, Plan]:
+        """Take in an observation and choose the next action, which the new state holds.
+
+        If no plan exists, that action is −1. `key` is needed only to sample.
+        """
+        informed = self.observe(state, observation)
+        # As in pymdp, a plan does not yet use what its own observation has taught.
+        chosen, made = self.decide(informed.replace(model=state.model), key)
+        return chosen.replace(model=informed.model), made
+
+    def observe(self, state: AgentState, observation: Any) -> AgentState:
+        """Filter and learn, without choosing. A trial's last observation needs only this."""
+        model, seen = state.model, read_observation(state.model.structure, observation)
+        action = state.action if is_traced(state.action) or int(state.action) != MISSING else None
+        belief = update(model, state.belief, seen, action)
+        if self.learning is not None and self.learning.when == "step":
+            model = learn_step(model, state.belief, seen, action, self.learning, self.model)
+        return AgentState(model, belief, np.int32(MISSING), state.time)
+
+    def decide(self, state: AgentState, key: Array | None = None) -> tuple[AgentState, Plan]:
+        """Plan from the present belief and choose an action."""
+        made = self.plan(state)
+        if not self.sample:
+            action = made.action if self.choose == "best" else _mode(made.action_probs)
+        elif key is None:
+            raise ValueError("An agent that samples needs a key, such as jax.random.key(0).")
+        elif self.choose == "marginal":
+            action = _draw(key, made.action_probs, self.alpha)
+        else:
+            action = _draw(key, self._sharpened(state).action_probs, 1.0)
+        if is_traced(action):
+            action = jnp.where(made.status == 0, action, MISSING)
+        else:
+            action = np.int32(MISSING if made.status else action)
+        return state.replace(action=action, time=state.time + 1), made
+
+    def plan(self, state: AgentState) -> Plan:
+        """The plan from a state. If none exists, its `status` says so."""
+        if self.countdown and not is_traced(state.time) and state.time >= self.horizon:
+            raise ValueError(f"The trial's {self.horizon} steps are used up. Call reset().")
+        return plan(
+            state.model,
+            state.belief,
+            horizon=self.horizon,
+            gamma=self.gamma,
+            epistemic=self.epistemic,
+            discount=self.discount,
+            planner=self.planner,
+            novelty=self._novelty,
+            nodes=self.nodes,
+            without=self.without,
+            factorised=self.factorised,
+            steps_left=self.horizon - state.time if self.countdown else None,
+            time=state.time,
+            throw=False,
+        )
+
+    def _sharpened(self, state: AgentState) -> Plan:
+        """The plan whose posterior over sequences is this agent's to the power alpha."""
+        model = state.model
+        if model.action_prior is not None:
+            prior = logs.softmax(logs.scale(self.alpha, logs.log(model.action_prior)))
+            model = model.with_tables(action_prior=prior)
+        return self.replace(gamma=self.gamma * self.alpha).plan(state.replace(model=model))
+
+    def finish(self, state: AgentState, observations: Any, actions: Any) -> Model:
+        """The model after a trial, given all its observations and the actions between them."""
+        if self.learning is None:
+            return state.model
+        seen = stack_observations(state.model.structure, observations)
+        actions = jnp.asarray(actions, jnp.int32)
+        if actions.ndim != 1 or len(seen.indices) - len(actions) not in (0, 1):
+            raise ValueError(
+                f"{len(seen.indices)} observations need the {len(seen.indices) - 1} joint actions "
+                f"between them, but actions has shape {actions.shape}."
+            )
+        return learn_trial(state.model, seen, actions, self.learning, self.model)
+
+
+@jax.jit
+def _mode(probs: Array) -> Array:
+    return logs.first_best(logs.log(probs))
+
+
+@jax.jit
+def _draw(key: Array, probs: Array, alpha: Any) -> Array:
+    return logs.draw(logs.softmax(logs.scale(alpha, logs.log(probs))), jax.random.uniform(key))

@@ -1,0 +1,115 @@
+"""Apply the rules of a schedule to a local belief. Every planner scores through this module."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from efevi.graph import edges
+from efevi.graph.nodes import Node, Step
+from efevi.graph.schedule import Rule, Schedule
+from efevi.probability import joint, logs
+from efevi.probability.joint import Axes, Block, Conditional
+from efevi.probability.tables import Sparse
+
+FEW_ENTRIES = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Local:
+    """The belief within one slice: blocks over some state edges, and known values of the rest."""
+
+    blocks: Sequence[Block]
+    known: Mapping[str, Array]
+    sizes: Mapping[str, int]
+
+
+def as_previous(blocks: Iterable[Block]) -> list[Block]:
+    """Hand blocks over state edges on to the next slice."""
+    return [Block(tuple(edges.previous(edges.name(e)) for e in b.axes), b.values) for b in blocks]
+
+
+def predict(
+    schedule: Schedule, before: Sequence[Block], groups: Sequence[Axes], action: Array | None
+) -> list[Block]:
+    """The forward messages of the transitions, one block for each group of state edges."""
+    known = {} if action is None else {edges.ACTION: action}
+    steps = {edge: schedule.transitions[edge].given(known) for edge in joint.union(groups)}
+    return joint.predict(steps, as_previous(before), groups)
+
+
+def score(rules: Iterable[Rule], local: Local, step: Step) -> Array:
+    """The sum of the rules' terms: their share of −G at one step."""
+    total = jnp.zeros(())
+    tables: dict[Axes, Array] = {}
+    for rule in rules:
+        node = rule.node
+        if not node.fixed:
+            belief = _belief_on_edges(rule, local)
+            total += logs.scale(node.weight, apply(node, belief, step))
+            continue
+        message = _message_on_states(rule, local, step)
+        if node.sum_product:
+            belief = joint.marginal(local.blocks, message.axes).values
+            total += logs.scale(node.weight, logs.logsumexp(logs.log(belief) + message.values))
+        else:
+            # Messages on the same edges meet at an equality node, and are averaged as one.
+            weighted = logs.scale(node.weight, message.values)
+            tables[message.axes] = tables.get(message.axes, 0) + weighted
+    for axes, table in tables.items():
+        total += logs.expect(joint.marginal(local.blocks, axes).values, table)
+    return total
+
+
+def apply(node: Node, belief: Array, step: Step) -> Array:
+    """A node's unweighted term, given the joint belief on the edges that it reads."""
+    return logs.expect(belief, _checked(node, node.log_message(belief, step), belief.shape))
+
+
+def _checked(node: Node, message: Array, shape: tuple[int, ...]) -> Array:
+    message = jnp.asarray(message, float)
+    if message.shape not in (shape, ()):
+        raise ValueError(
+            f"Node {node.name!r} sent a message of shape {message.shape}, but it reads "
+            f"{list(node.reads)}, so the shape must be {shape}, or () for a scalar."
+        )
+    return message
+
+
+def _message_on_states(rule: Rule, local: Local, step: Step) -> Block:
+    """Pass a fixed message back through the tables between its node and the states."""
+    node = rule.node
+    shape = tuple(local.sizes[edge] for edge in node.reads)
+    values = jnp.broadcast_to(_checked(node, node.log_message(None, step), shape), shape)
+    message = Block(node.reads, values).given(local.known)
+    for table in reversed(rule.via):
+        message = joint.pull(table.given(local.known), message)
+    return message
+
+
+def _belief_on_edges(rule: Rule, local: Local) -> Array:
+    """Pass the belief forward through the tables between the states and a node."""
+    reads = rule.node.reads
+    tables = [table.given(local.known) for table in rule.via]
+    if rule.node.ignores_labels and tables and tables[-1].output == reads[0]:
+        tables[-1] = _renumbered(tables[-1])
+    roots = joint.marginal(local.blocks, [edge for edge in rule.roots if edge not in local.known])
+    uncertain = joint.push_all(tables, roots, [edge for edge in reads if edge not in local.known])
+    certain = [
+        Block((edge,), jax.nn.one_hot(local.known[edge], local.sizes[edge]))
+        for edge in reads
+        if edge in local.known
+    ]
+    return joint.marginal([uncertain, *certain], reads).values
+
+
+def _renumbered(step: Conditional) -> Conditional:
+    """Number only the few outputs that a sparse table lists, so that cost follows its entries."""
+    table = step.table
+    if not isinstance(table, Sparse) or table.indices.size > min(FEW_ENTRIES, table.size - 1):
+        return step
+    listed = table.indices.reshape(-1)
+    first = jnp.argmax(listed[:, None] == listed, 1).reshape(table.indices.shape)
+    return step.replace(table=Sparse(first, table.probs, listed.size))

@@ -1,0 +1,128 @@
+"""A belief about the hidden states, and the ways that a user may give one."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from efevi.model.checks import SUM_TOLERANCE
+from efevi.model.model import Model
+from efevi.model.reading import per_variable, read_distribution
+from efevi.model.structure import Structure, position
+from efevi.probability import logs
+from efevi.probability.joint import Block, marginal
+from efevi.pytree import Record, static
+
+
+class Belief(Record):
+    """q(states), with the correlations between coupled factors kept.
+
+    Attributes
+    ----------
+    free_energy : scalar
+        The variational free energy of the last observation. Filtering is exact, so this is
+        −log p(observation).
+    complexity, inaccuracy : scalar
+        Its two parts: KL[posterior ‖ prediction] and −E[log p(observation | states)].
+    status : scalar
+        An `efevi.Status`, for compiled code. If it is not OK, the observation was left out.
+    exact : bool
+        False if coupled factors were too large to hold jointly.
+    """
+
+    log_blocks: tuple[Block, ...]
+    free_energy: Array
+    inaccuracy: Array
+    status: Array
+    structure: Structure = static()
+    exact: bool = static()
+
+    @property
+    def complexity(self) -> Array:
+        return self.free_energy - self.inaccuracy
+
+    @cached_property
+    def marginals(self) -> list[Array]:
+        """One probability vector per factor."""
+        factors = range(len(self.structure.factors))
+        return _joints(self.log_blocks, tuple((factor,) for factor in factors), self.status.ndim)
+
+    def joint(self, *factors: int | str) -> Array:
+        """The joint distribution of some factors, by name or number. All of them by default."""
+        named = self.structure.factors
+        axes = tuple(position(named, key, "factor") for key in factors or range(len(named)))
+        return _joints(self.log_blocks, (axes,), self.status.ndim)[0]
+
+    def __getitem__(self, factor: int | str) -> Array:
+        return self.marginals[position(self.structure.factors, factor, "factor")]
+
+    def __iter__(self) -> Any:
+        return iter(self.marginals)
+
+    def named(self) -> dict[str, dict[Any, float]]:
+        """The marginals by factor name and state label."""
+        return {
+            factor.name: {factor.label(state): chance for state, chance in enumerate(q.tolist())}
+            for factor, q in zip(self.structure.factors, self.marginals, strict=True)
+        }
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _joints(log_blocks: tuple[Block, ...], wanted: Any, batch_axes: int) -> list[Array]:
+    if batch_axes:
+        return jax.vmap(lambda blocks: _joints(blocks, wanted, batch_axes - 1))(log_blocks)
+    return [jnp.exp(marginal(log_blocks, axes, in_logs=True).values) for axes in wanted]
+
+
+AnyBelief = Belief | tuple[Any, ...]
+
+
+def read_belief(model: Model, belief: Any) -> AnyBelief:
+    """A `Belief`, or one checked vector per factor. None stands for the prior."""
+    if belief is None:
+        return model.D
+    factors = model.structure.factors
+    if isinstance(belief, Belief):
+        if belief.structure is not model.structure:
+            found, wanted = (
+                [f.size for f in s.factors] for s in (belief.structure, model.structure)
+            )
+            if found != wanted:
+                raise ValueError(f"The belief has factors of sizes {found}, the model {wanted}.")
+        return belief
+    if isinstance(belief, Mapping) or type(belief) is not list or len(belief) != len(factors):
+        belief = per_variable(model.structure, "belief", belief, model.D)
+    return tuple(
+        [
+            vector
+            if _is_plainly_valid(vector, factor.size)
+            else read_distribution(f"belief[{factor.name}]", factor, vector)
+            for factor, vector in zip(factors, belief, strict=True)
+        ]
+    )
+
+
+def _is_plainly_valid(vector: Any, size: int) -> bool:
+    """A quick pass for short vectors, whose full check would take longer than their plan."""
+    if (
+        size > 64
+        or getattr(vector, "shape", None) != (size,)
+        or isinstance(vector, jax.core.Tracer)
+    ):
+        return False
+    values = np.asarray(vector).tolist()
+    return math.isclose(sum(values), 1, abs_tol=SUM_TOLERANCE) and min(values) >= 0
+
+
+def blocks_of(belief: AnyBelief, in_logs: bool = False) -> list[Block]:
+    """The independent blocks of a belief, with factor numbers for axes."""
+    if isinstance(belief, Belief):
+        convert = (lambda values: values) if in_logs else jnp.exp
+        return [Block(block.axes, convert(block.values)) for block in belief.log_blocks]
+    vectors = [jnp.asarray(vector, float) for vector in belief]
+    return [Block((f,), logs.log(q) if in_logs else q) for f, q in enumerate(vectors)]

@@ -1,0 +1,120 @@
+"""Read an observation or an action, given by index or by label."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from efevi.errors import listing
+from efevi.model import checks
+from efevi.model.structure import Structure, Variable, position
+from efevi.pytree import Record, is_traced
+
+MISSING = -1
+"""Stands for None in a traced observation or action."""
+INVALID = -2
+
+
+class Observation(Record):
+    """An index for each modality, or `MISSING` and perhaps a vector of soft evidence."""
+
+    indices: Any
+    evidence: tuple[Any, ...] | None = None
+
+
+def read_observation(structure: Structure, observation: Any) -> Observation:
+    """Check an observation: a list with an entry per modality, or a dictionary by name."""
+    if isinstance(observation, Observation):
+        return observation
+    modalities = structure.modalities
+    entries = _entries(modalities, observation)
+    evidence = [_soft_evidence(m, entry) for m, entry in zip(modalities, entries, strict=True)]
+    indices = [
+        MISSING if entry is None or soft is not None else _index(modality, entry, "outcome")
+        for modality, entry, soft in zip(modalities, entries, evidence, strict=True)
+    ]
+    return Observation(
+        np.array(indices, np.int32) if all(type(i) is int for i in indices) else jnp.array(indices),
+        tuple(evidence) if any(soft is not None for soft in evidence) else None,
+    )
+
+
+def _entries(modalities: tuple[Variable, ...], observation: Any) -> list[Any]:
+    if observation is None or isinstance(observation, Mapping):
+        entries = [None] * len(modalities)
+        for key, value in (observation or {}).items():
+            entries[position(modalities, key, "modality")] = value
+        return entries
+    is_list = isinstance(observation, list | tuple) or getattr(observation, "ndim", 0) > 0
+    if not is_list or (len(modalities) == 1 and modalities[0].has_label(observation)):
+        observation = [observation]
+    if len(observation) != len(modalities):
+        raise ValueError(
+            f"The observation has {len(observation)} entries, but the model has {len(modalities)} "
+            f"modalities: {listing([m.name for m in modalities])}. Use None for a missing one."
+        )
+    return list(observation)
+
+
+def _soft_evidence(modality: Variable, entry: Any) -> Any:
+    is_vector = isinstance(entry, list) or getattr(entry, "size", 1) > 1
+    if not is_vector or (np.size(entry) == 1 and modality.size > 1):
+        return None
+    title = f"The soft observation of {modality.name!r}"
+    vector = checks.as_array(title, entry)
+    checks.check_shape(title, vector, [modality], "Give one weight per outcome.")
+    checks.check_entries(title, vector, [modality])
+    return vector
+
+
+def _index(variable: Variable, value: Any, what: str) -> Any:
+    if isinstance(value, list) and len(value) == 1:
+        (value,) = value
+    if not is_traced(value):
+        return variable.index(value, what)
+    number = jnp.reshape(value, ())
+    valid = (number >= MISSING) & (number < variable.size) & (number % 1 == 0)
+    return jnp.where(valid, number, INVALID).astype(jnp.int32)
+
+
+def read_action(structure: Structure, action: Any) -> Any:
+    """The joint index of an action.
+
+    It may be given as that index, as a label, as one value per control in a list or dictionary,
+    or as pymdp gives it: one index per factor.
+    """
+    if isinstance(action, Mapping):
+        chosen = {position(structure.controls, key, "control"): v for key, v in action.items()}
+        controls = enumerate(structure.controls)
+        action = [chosen.get(place, 0 if c.size == 1 else None) for place, c in controls]
+    is_list = isinstance(action, list | tuple) or getattr(action, "size", 1) > 1
+    if not is_list or structure.action.has_label(action) or len(action) == 1:
+        return _index(structure.action, action, "value")
+    if len(action) == len(structure.controls):
+        joint = 0
+        for control, value in zip(structure.controls, action, strict=True):
+            joint = joint * control.size + _index(control, value, "action")
+        return joint
+    if len(action) == len(structure.factors) and not is_traced(action):
+        matches = np.flatnonzero((structure.factor_actions == np.asarray(action)).all(1))
+        if matches.size:
+            return int(matches[0])
+    raise ValueError(
+        f"{action!r} is not an action. Give a joint index from 0 to {structure.num_actions - 1}, "
+        f"or one value for each of the controls {listing([c.name for c in structure.controls])}."
+    )
+
+
+def stack_observations(structure: Structure, observations: Any) -> Observation:
+    """Check a sequence of observations, and put time on axis 0."""
+    if isinstance(observations, Observation):
+        return observations
+    read = [read_observation(structure, observation) for observation in observations]
+    if len({jax.tree.structure(observation) for observation in read}) != 1:
+        raise ValueError(
+            "A trial needs at least one observation, and a modality that is soft at one step must "
+            "be soft at all of them."
+        )
+    return jax.tree.map(lambda *steps: jnp.stack(steps), *read)

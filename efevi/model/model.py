@@ -1,0 +1,204 @@
+"""The generative model."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+from jax import Array
+
+from efevi.errors import check_option
+from efevi.model import checks, layout
+from efevi.model.reading import per_variable, read_tables
+from efevi.model.structure import Dependencies, Structure, Variable, variables
+from efevi.probability.tables import Table
+
+TABLES = ("A", "B", "C", "D", "pA", "pB", "pD", "goal", "action_prior", "action_mask")
+
+
+@jax.tree_util.register_pytree_node_class
+class Model:
+    """A factored, discrete generative model in pymdp's layout, without the batch axis.
+
+    A model is validated, immutable and a pytree. Wherever a list has one entry per factor or
+    modality, a dictionary by name serves as well for C, D and the counts.
+
+    Parameters
+    ----------
+    A : list of tables, shape (outcomes, *parent states)
+        p(outcome | states) for each modality. A table is an array or an `efevi.Sparse`.
+    B : list of tables, shape (next state, *parent states, actions)
+        p(next state | states, action) for each factor. An uncontrolled factor has one action.
+    C : list of arrays, shape (outcomes,) or (steps, outcomes), optional
+        Log-preferences, used as given. −inf forbids an outcome. Row 0 is the first future step.
+    D : list of arrays, shape (states,), optional
+        The prior over each factor. Uniform by default.
+    A_dependencies, B_dependencies : list of lists, optional
+        The parent factors of each table. By default, all factors for A and itself for B.
+    B_action_dependencies : list of lists, optional
+        The controls that drive each factor, one action axis of B each, so that factors can share
+        a control. By default each factor has its own.
+    num_controls : list of int, optional
+        The size of each control, needed only if B's action axes are already flattened.
+    goal : array, shape (*states of `goal_dependencies`), optional
+        The probability that each state at the last step meets the goal.
+    action_prior : array, shape (joint actions,), optional
+        The prior over the action at every step. An action with prior 0 is never chosen.
+    action_mask : bool array, shape (*states of `mask_dependencies`, joint actions), optional
+        Which actions each state allows. An action must be allowed in every possible state.
+    goal_dependencies, mask_dependencies : list, optional
+        The factors that the goal and the mask read. All of them by default.
+    pA, pB, pD : list of arrays or None, optional
+        Dirichlet counts, shaped like their tables. A table whose entry is None is not learned.
+    states, outcomes : dict, optional
+        The name of each factor or modality, in order, with its labels (or None).
+    actions : list or dict, optional
+        The labels of the one control, or the name of each control with its labels.
+    """
+
+    A: tuple[Table, ...]
+    B: tuple[Table, ...]
+    C: tuple[Any, ...] | None
+    D: tuple[Array, ...]
+    pA: tuple[Any, ...] | None
+    pB: tuple[Any, ...] | None
+    pD: tuple[Any, ...] | None
+    goal: Array | None
+    action_prior: Array | None
+    action_mask: Array | None
+    structure: Structure
+
+    def __init__(
+        self,
+        A: Any,
+        B: Any,
+        C: Any = None,
+        D: Any = None,
+        *,
+        A_dependencies: Any = None,
+        B_dependencies: Any = None,
+        B_action_dependencies: Any = None,
+        num_controls: Sequence[int] | None = None,
+        goal: Any = None,
+        goal_dependencies: Any = None,
+        action_prior: Any = None,
+        action_mask: Any = None,
+        mask_dependencies: Any = None,
+        pA: Any = None,
+        pB: Any = None,
+        pD: Any = None,
+        states: Mapping[str, Any] | None = None,
+        outcomes: Mapping[str, Any] | None = None,
+        actions: Any = None,
+    ) -> None:
+        A = [
+            checks.as_table(f"A[{m}]", a) for m, a in enumerate(checks.as_list("A", A, "modality"))
+        ]
+        B = [checks.as_table(f"B[{f}]", b) for f, b in enumerate(checks.as_list("B", B, "factor"))]
+        if B_dependencies is None:
+            for f, table in enumerate(B):
+                layout.check_transition_axes(f"B[{f}]", table, table.shape[:1])
+        factors = variables("states", states, [table.shape[0] for table in B])
+        every = tuple(range(len(B)))
+        moved_by = layout.dependencies(
+            "B_dependencies", B_dependencies, tuple((f,) for f in every), factors
+        )
+        for f, table in enumerate(B):
+            sizes = tuple(factors[parent].size for parent in moved_by[f])
+            layout.check_transition_axes(f"B[{f}]", table, sizes)
+        action_shapes = [table.shape[1 + len(moved_by[f]) :] for f, table in enumerate(B)]
+        controls, drivers = layout.controls_of(
+            action_shapes, B_action_dependencies, actions, num_controls
+        )
+
+        def read_by(name: str, keys: Any) -> tuple[int, ...]:
+            return every if keys is None else layout.parents(name, keys, factors, "factor")
+
+        structure = Structure(
+            factors=factors,
+            modalities=variables("outcomes", outcomes, [table.shape[0] for table in A]),
+            controls=controls,
+            A_dependencies=layout.dependencies(
+                "A_dependencies", A_dependencies, (every,) * len(A), factors
+            ),
+            B_dependencies=moved_by,
+            B_action_dependencies=drivers,
+            goal_dependencies=read_by("goal_dependencies", goal_dependencies),
+            mask_dependencies=read_by("mask_dependencies", mask_dependencies),
+        )
+        given = (A, B, C, D, pA, pB, pD, goal, action_prior, action_mask)
+        tables = read_tables(structure, dict(zip(TABLES, given, strict=True)))
+        self.__dict__.update(tables, structure=structure)
+
+    def replace(self, **tables: Any) -> "Model":
+        """A copy with new tables, validated like the first, which compiles nothing new.
+
+        A dictionary changes only the factors or modalities that it names, as in
+        ``model.replace(C={"feedback": [0, 3, -4]})``.
+        """
+        for name, value in tables.items():
+            check_option("A table to replace", name, TABLES)
+            old = getattr(self, name)
+            if isinstance(value, Mapping) and isinstance(old, tuple):
+                tables[name] = per_variable(self.structure, name, value, old)
+        return self.with_tables(**read_tables(self.structure, tables))
+
+    def with_tables(self, **tables: Any) -> "Model":
+        """A copy with new tables that are already known to be valid."""
+        kept = [tables.get(name, self.__dict__[name]) for name in TABLES]
+        return Model.tree_unflatten(tables.get("structure", self.structure), kept)
+
+    @property
+    def factors(self) -> tuple[Variable, ...]:
+        """The state variables, each with `name`, `size`, `labels`, `label(i)` and `index(x)`."""
+        return self.structure.factors
+
+    @property
+    def modalities(self) -> tuple[Variable, ...]:
+        """The outcome variables."""
+        return self.structure.modalities
+
+    @property
+    def action(self) -> Variable:
+        """The joint action, in pymdp's order: the first control changes slowest."""
+        return self.structure.action
+
+    @property
+    def num_actions(self) -> int:
+        return self.structure.num_actions
+
+    @property
+    def A_dependencies(self) -> Dependencies:
+        return self.structure.A_dependencies
+
+    @property
+    def B_dependencies(self) -> Dependencies:
+        return self.structure.B_dependencies
+
+    @cached_property
+    def facts(self) -> dict[Any, Any]:
+        """What the host has worked out from the tables, kept so that it is worked out once."""
+        return {}
+
+    def tree_flatten(self) -> tuple[list[Any], Structure]:
+        values = self.__dict__
+        return [values[name] for name in TABLES], values["structure"]
+
+    @classmethod
+    def tree_unflatten(cls, structure: Structure, tables: Any) -> "Model":
+        model = object.__new__(cls)
+        model.__dict__.update(zip(TABLES, tables, strict=True), structure=structure)
+        return model
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(f"A Model is immutable. Use replace({name}=...).")
+
+    def __repr__(self) -> str:
+        def sizes(named: Sequence[Variable]) -> dict[str, int]:
+            return {variable.name: variable.size for variable in named}
+
+        return (
+            f"Model(factors={sizes(self.factors)}, modalities={sizes(self.modalities)}, "
+            f"actions={self.num_actions})"
+        )

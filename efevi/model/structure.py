@@ -1,0 +1,165 @@
+"""Everything about a model that is not a number: its variables, labels and dependencies."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from efevi.errors import listing
+
+Dependencies = tuple[tuple[int, ...], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable:
+    """A factor, a modality or a control: a name, a size and perhaps a label for each value."""
+
+    name: str
+    size: int
+    labels: tuple[Hashable, ...] | None = None
+
+    @cached_property
+    def _positions(self) -> dict[Hashable, int]:
+        return {label: place for place, label in enumerate(self.labels or ())}
+
+    def label(self, index: Any) -> Any:
+        """The label of a value, or its index if there are no labels."""
+        return int(index) if self.labels is None else self.labels[int(index)]
+
+    def has_label(self, value: Any) -> bool:
+        return isinstance(value, str | tuple) and _hashable(value) and value in self._positions
+
+    def index(self, value: Any, what: str = "value") -> int:
+        """The index of a value given by label or by index. A number is always an index."""
+        if type(value) is int and 0 <= value < self.size:
+            return value
+        if self.has_label(value):
+            return self._positions[value]
+        number = value.item() if getattr(value, "size", None) == 1 else value
+        if isinstance(number, numbers.Real) and float(number) in range(self.size):
+            return int(float(number))
+        valid = f"the whole numbers 0 to {self.size - 1}"
+        valid += f", or the labels {listing(self.labels)}" if self.labels else ""
+        error = ValueError if isinstance(number, numbers.Real | str | tuple) else TypeError
+        raise error(f"{number!r} is not a valid {what} of {self.name!r}. Use {valid}.")
+
+
+def _hashable(value: Any) -> bool:
+    return all(map(_hashable, value)) if isinstance(value, tuple) else isinstance(value, Hashable)
+
+
+def variables(keyword: str, labels: Any, sizes: Sequence[int]) -> tuple[Variable, ...]:
+    """Name variables of the given sizes from a mapping of names to labels, or by number."""
+    if labels is None:
+        return tuple(Variable(str(number), size) for number, size in enumerate(sizes))
+    if not isinstance(labels, Mapping):
+        raise TypeError(f"{keyword} must map each name to its labels, not {labels!r}.")
+    if len(labels) != len(sizes):
+        raise ValueError(
+            f"{keyword} names {len(labels)} variables ({listing(list(labels))}), "
+            f"but the tables have {len(sizes)}."
+        )
+    named = []
+    for (name, values), size in zip(labels.items(), sizes, strict=True):
+        named.append(Variable(str(name), size, _labels(f"{keyword}[{name!r}]", values, size)))
+    return tuple(named)
+
+
+def _labels(where: str, values: Any, size: int) -> tuple[Hashable, ...] | None:
+    if values is None:
+        return None
+    labels = tuple(values)
+    if len(labels) != size:
+        raise ValueError(f"{where} has {len(labels)} labels, but the tables have {size} values.")
+    if not any(isinstance(label, str | tuple) for label in labels) and labels == tuple(range(size)):
+        return None
+    if not all(isinstance(label, str | tuple) for label in labels):
+        raise TypeError(
+            f"The labels of {where} must be strings or tuples, because a number always means an "
+            f"index. Found {listing(labels)}."
+        )
+    if len(set(labels)) != size:
+        raise ValueError(f"{where} repeats a label: {listing(labels)}.")
+    return labels
+
+
+def position(named: Sequence[Variable], key: Any, kind: str) -> int:
+    """Where a factor, modality or control stands, given its name or number."""
+    names = [variable.name for variable in named]
+    if isinstance(key, str) and key in names:
+        return names.index(key)
+    if isinstance(key, numbers.Integral) and 0 <= int(key) < len(names):
+        return int(key)
+    raise ValueError(f"There is no {kind} {key!r}. The model has {listing(names)}.")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Structure:
+    """The static part of a model. Models with equal structures share compiled code."""
+
+    factors: tuple[Variable, ...]
+    modalities: tuple[Variable, ...]
+    controls: tuple[Variable, ...]
+    A_dependencies: Dependencies
+    B_dependencies: Dependencies
+    B_action_dependencies: Dependencies
+    goal_dependencies: tuple[int, ...]
+    mask_dependencies: tuple[int, ...]
+
+    @cached_property
+    def _key(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Structure) and self._key == other._key)
+
+    @cached_property
+    def num_actions(self) -> int:
+        return math.prod(control.size for control in self.controls)
+
+    @cached_property
+    def control_values(self) -> np.ndarray:
+        """The value of each control under each joint action, the first control slowest."""
+        values = np.empty((self.num_actions, len(self.controls)), np.int32)
+        rest = np.arange(self.num_actions)
+        for column in reversed(range(len(self.controls))):
+            rest, values[:, column] = np.divmod(rest, self.controls[column].size)
+        return values
+
+    @cached_property
+    def factor_actions(self) -> np.ndarray:
+        """The index into the last axis of each B under each joint action."""
+        values = np.zeros((self.num_actions, len(self.factors)), np.int32)
+        for factor, controls in enumerate(self.B_action_dependencies):
+            for control in controls:
+                values[:, factor] *= self.controls[control].size
+                values[:, factor] += self.control_values[:, control]
+        return values
+
+    @cached_property
+    def action(self) -> Variable:
+        """The joint action, labelled by the controls that offer a choice."""
+        free = [place for place, control in enumerate(self.controls) if control.size > 1]
+        if len(free) == 1 or len(self.controls) == 1:
+            return Variable("action", self.num_actions, self.controls[(free or [0])[0]].labels)
+        if all(self.controls[place].labels is None for place in free):
+            return Variable("action", self.num_actions)
+        rows = self.control_values
+        labels = tuple(tuple(self.controls[c].label(row[c]) for c in free) for row in rows)
+        return Variable("action", self.num_actions, labels)
+
+    @cached_property
+    def dynamic_links(self) -> Dependencies:
+        """For each factor, itself and the factors that its transition reads."""
+        return tuple((factor, *parents) for factor, parents in enumerate(self.B_dependencies))

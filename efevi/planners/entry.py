@@ -1,0 +1,175 @@
+"""`plan`: the one entry point to every planner."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from efevi.errors import MEMORY_LIMIT, NoPlanError, whole_number
+from efevi.graph.nodes import Node
+from efevi.model.belief import AnyBelief, read_belief
+from efevi.model.model import Model
+from efevi.planners import facts
+from efevi.planners.open_loop import OpenLoop
+from efevi.planners.planner import Planner
+from efevi.planners.request import Options, Request, read_weights
+from efevi.planners.result import Plan, summarise
+from efevi.planners.vmp import VMP
+from efevi.pytree import is_traced
+from efevi.wiring import default_form
+
+_VMP, _OPEN_LOOP = VMP(), OpenLoop()
+MAX_CHOSEN_CHAIN = 2**20
+"""Past this many joint states, several small factors are cheaper to predict one by one."""
+
+
+def plan(
+    model: Model,
+    belief: Any = None,
+    *,
+    horizon: int,
+    gamma: Any = 1.0,
+    epistemic: Any = 1.0,
+    discount: Any = 1.0,
+    planner: Planner | None = None,
+    novelty: Any = 0.0,
+    nodes: Sequence[Node] = (),
+    without: str | Sequence[str] = (),
+    factorised: bool = False,
+    steps_left: Any = None,
+    time: Any = None,
+    memory_limit: float = MEMORY_LIMIT,
+    throw: bool = True,
+) -> Plan:
+    """Minimise expected free energy over the next `horizon` steps.
+
+    The posterior over action sequences is q(π) ∝ p(π) exp(−γ G(π)), where
+
+        G = Σ_t discount^t (− preference − epistemic × (entropy − ambiguity) − novelty)
+
+    and the first step has t = 0. The call compiles itself, and works under `jit`, `vmap` and
+    `grad`.
+
+    Parameters
+    ----------
+    model : Model
+    belief : Belief, list of vectors, dict by factor name, or None
+        The belief about the present states. None stands for the prior D.
+    horizon : int
+    gamma : float
+        The precision γ.
+    epistemic : float, list or dict
+        The weight of Exploration and Ambiguity, for all modalities or for each. 0 is KL control.
+    discount : float
+    planner : VMP, OpenLoop or ClosedLoop, optional
+        By default, `VMP` for the state form or where it is provably exact, and else `OpenLoop`.
+    novelty : float
+        The weight of information about the tables that have Dirichlet counts.
+    nodes : list of Node
+        Terms of your own.
+    without : str or list of str
+        Terms to take out of the graph, such as ``"Ambiguity"`` or ``"Exploration(hint)"``.
+    factorised : bool
+        Predict each factor from the marginals of its parents, as pymdp does.
+    steps_left : int, optional
+        End the plan after this many steps, if fewer than `horizon`. It may be traced, and a new
+        value compiles nothing.
+    time : int, optional
+        The steps that the episode has already taken, which is the first row of C to use.
+    memory_limit : float
+        Refuse a plan that would need more bytes than this.
+    throw : bool
+        Whether to raise if no plan exists. Traced code cannot, and gets `Plan.status`.
+
+    Raises
+    ------
+    NoPlanError
+        If every sequence is forbidden or misses a hard goal.
+    """
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be an efevi.Model, not {type(model).__name__}.")
+    horizon = whole_number("horizon", horizon)
+    steps_left, time = _read_count("steps_left", steps_left, 1), _read_count("time", time, 0)
+    steps = min(horizon, steps_left) if type(steps_left) is int else horizon
+    check_preference_rows(model, steps + (time if type(time) is int else 0))
+    belief = read_belief(model, belief)
+    weights = read_weights(model, gamma, discount, novelty, epistemic)
+    nodes = _read_nodes(nodes) if nodes else ()
+    without = (without,) if isinstance(without, str) else tuple(without)
+
+    planner, model, support = _prepare(planner, model, belief)
+    form = planner.form_for(model)
+    if form == "contingent" and _is_zero(epistemic):
+        without += tuple(k for k in ("Exploration", "Ambiguity") if k not in without)
+    options = Options(
+        planner, form, support, horizon, without, not _is_zero(novelty), factorised, memory_limit
+    )
+    request = Request(model, belief, weights, steps_left, time, nodes)
+    result = Plan(options, request, summarise(options, request))
+    if throw and not isinstance(result.efe, jax.core.Tracer) and result.status:
+        raise NoPlanError(_why_no_plan(result, model, steps))
+    return result
+
+
+def choose_planner(model: Model, belief: AnyBelief) -> Planner:
+    """The planner that `plan` uses when it is given none."""
+    return _prepare(None, model, belief)[0]
+
+
+def _prepare(planner: Any, model: Model, belief: AnyBelief) -> tuple[Planner, Model, int]:
+    if planner is None:
+        prepared, support = _VMP.prepare(model, belief)
+        if (support == 1 and _chain_fits(model)) or default_form(model) == "state":
+            return _VMP, prepared, support
+        planner = _OPEN_LOOP
+    if not isinstance(planner, Planner):
+        raise TypeError(
+            f"planner must be efevi.VMP(), efevi.OpenLoop() or efevi.ClosedLoop(), not {planner!r}."
+        )
+    return planner, *planner.prepare(model, belief)
+
+
+@facts.remembered
+def _chain_fits(model: Model) -> bool:
+    sizes = [model.factors[f].size for f in facts.chain_factors(model)]
+    return math.prod(sizes) <= max(MAX_CHOSEN_CHAIN, *sizes, 1)
+
+
+def _is_zero(weight: Any) -> bool:
+    return isinstance(weight, int | float) and weight == 0
+
+
+def _read_count(name: str, value: Any, least: int) -> Any:
+    return value if value is None or is_traced(value) else whole_number(name, value, least)
+
+
+def _read_nodes(nodes: Any) -> tuple[Node, ...]:
+    nodes = (nodes,) if isinstance(nodes, Node) else tuple(nodes)
+    for node in nodes:
+        if not isinstance(node, Node):
+            raise TypeError(f"nodes must hold instances of efevi.Node, not {node!r}.")
+    return nodes
+
+
+def check_preference_rows(model: Model, needed: int) -> None:
+    """Refuse a per-step C that ends before the plan does."""
+    rows, modality = facts.preference_rows(model)
+    if rows < needed:
+        raise ValueError(
+            f"C[{modality}] has {rows} time rows, but the horizon reaches step {needed}. "
+            "Add rows, or shorten the horizon."
+        )
+
+
+def _why_no_plan(result: Plan, model: Model, steps: int) -> str:
+    causes = []
+    if model.goal is not None:
+        causes.append("has no chance of meeting the goal at its last step")
+    if model.action_mask is not None or model.action_prior is not None:
+        causes.append("takes an action that action_mask or action_prior forbids")
+    if model.C is not None or not causes:
+        causes.append("risks an outcome or state that is forbidden by a log-weight of -inf")
+    fix = "Change the horizon or loosen a constraint"
+    fix += ", or widen the planner, which merged some beliefs." if result.merged > 0 else "."
+    return f"No plan exists: every sequence of {steps} actions {', or '.join(causes)}. {fix}"

@@ -1,0 +1,88 @@
+"""Facts that the host can read off a model and a belief, unless tracing hides them."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from efevi.model.belief import AnyBelief, Belief
+from efevi.model.model import Model
+from efevi.model.reading import to_device
+from efevi.probability.joint import linked_groups, union
+from efevi.probability.tables import Sparse, Table
+from efevi.pytree import is_traced
+
+Fact = TypeVar("Fact")
+
+
+def remembered(work_out: Callable[[Model], Fact]) -> Callable[[Model], Fact]:
+    """Keep a fact with its model, which is immutable."""
+
+    @functools.wraps(work_out)
+    def recall(model: Model) -> Fact:
+        facts = model.facts
+        if work_out not in facts:
+            facts[work_out] = work_out(model)
+        return facts[work_out]
+
+    return recall
+
+
+def sparse(table: Table, most_entries: float = math.inf) -> Table:
+    """The table without its zeros, if they can be seen and no column has too many entries."""
+    if isinstance(table, Sparse) or is_traced(table):
+        return table
+    entries = np.count_nonzero(np.asarray(table), axis=0).max()
+    return to_device(Sparse.from_dense(table)) if entries <= most_entries else table
+
+
+def is_deterministic(table: Table) -> bool:
+    return isinstance(table, Sparse) and len(table.indices) == 1
+
+
+@remembered
+def chain_factors(model: Model) -> tuple[int, ...]:
+    """The controlled factors, and all that their dynamics are linked to."""
+    groups = linked_groups(range(len(model.B)), model.structure.dynamic_links)
+    return union(group for group in groups if any(model.B[f].shape[-1] > 1 for f in group))
+
+
+@remembered
+def with_index_moves(model: Model) -> tuple[Model, bool]:
+    """The model with the chain's deterministic tables as indices, and whether all of them are."""
+    chain = chain_factors(model)
+    B = tuple(sparse(table, 1) if f in chain else table for f, table in enumerate(model.B))
+    return model.with_tables(B=B), all(is_deterministic(B[f]) for f in chain)
+
+
+@remembered
+def preference_rows(model: Model) -> tuple[float, int]:
+    """The fewest rows that any per-step C has, and its modality."""
+    rows = [(len(c), m) for m, c in enumerate(model.C or ()) if c is not None and c.ndim == 2]
+    return min(rows, default=(math.inf, 0))
+
+
+def possible(belief: AnyBelief) -> list[tuple[tuple[int, ...], Any]]:
+    """For each block of a belief, its factors and which joint states it allows, if visible."""
+    if isinstance(belief, Belief):
+        blocks, floor = [(block.axes, block.values) for block in belief.log_blocks], -np.inf
+    else:
+        blocks, floor = [((f,), vector) for f, vector in enumerate(belief)], 0
+    return [
+        (axes, None if isinstance(values, jax.core.Tracer) else np.asarray(values) > floor)
+        for axes, values in blocks
+    ]
+
+
+def is_known(belief: AnyBelief, factors: Sequence[int]) -> bool:
+    """Whether the belief visibly leaves each of `factors` a single value."""
+    for axes, allowed in possible(belief):
+        others = tuple([place for place, f in enumerate(axes) if f not in factors])
+        if len(others) < len(axes) and (
+            allowed is None or np.count_nonzero(allowed.any(others) if others else allowed) > 1
+        ):
+            return False
+    return True

@@ -1,0 +1,119 @@
+"""What a lattice of beliefs needs: find the equal ones, and keep the best `width` of the rest."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from efevi.probability import logs
+from efevi.probability.tables import pick
+
+DEFAULT_WIDTH = 256
+DROPPED_BITS = {4: 6, 8: 16}
+"""By the bytes in a float, how many of its last bits may differ between equal probabilities."""
+
+
+def _mix(bits: Array) -> Array:
+    """Scramble integers, so that sums of the results collide only by chance."""
+    for multiplier, shift in ((0x9E3779B1, 15), (0x85EBCA77, 13)):
+        bits *= np.array(multiplier, bits.dtype)
+        bits ^= bits >> shift
+    return bits
+
+
+def fingerprints(states: Array, probs: Array) -> tuple[Array, Array]:
+    """Two integers per entry. Summed over a belief, they match those of equal beliefs.
+
+    The leading bits of a float are its log, so this compares supports and logs.
+    """
+    unsigned, dropped = f"uint{8 * probs.dtype.itemsize}", DROPPED_BITS[probs.dtype.itemsize]
+    bits = lax.bitcast_convert_type(lax.stop_gradient(probs), unsigned)
+    rounded = (bits + (1 << (dropped - 1))) >> dropped
+    first = jnp.where(probs > 0, _mix(rounded ^ _mix(states.astype(unsigned) + 1)), 0)
+    return first, _mix(first)
+
+
+def are_equal(first: Array, second: Array) -> Array:
+    """Whether two beliefs, along the last axis, differ by no more than a fingerprint allows."""
+    slack = 2 ** DROPPED_BITS[first.dtype.itemsize] * float(jnp.finfo(first.dtype).eps)
+    return jnp.all(jnp.abs(first - second) <= slack * jnp.minimum(first, second), -1)
+
+
+def first_twins(keys: tuple[Array, Array], live: Array) -> Array:
+    """For each live candidate, the first one with the same fingerprint, through a hash table."""
+    count = len(live)
+    number = jnp.arange(count, dtype=jnp.int32)
+    slots = 2 ** (2 * count).bit_length()
+
+    def settle(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        twin, waiting, key = carry
+        slot = (key % slots).astype(jnp.int32)
+        table = jnp.full(slots, count, jnp.int32).at[slot].min(jnp.where(waiting, number, count))
+        winner = pick(table, slot)
+        same = waiting & (pick(keys[0], winner) == keys[0]) & (pick(keys[1], winner) == keys[1])
+        return jnp.where(same, winner, twin), waiting & ~same, _mix(key + 1)
+
+    return lax.while_loop(lambda carry: carry[1].any(), settle, (number, live, keys[0]))[0]
+
+
+class Selection(NamedTuple):
+    """The candidates that make the next layer."""
+
+    kept: Array
+    """Their numbers, shape (width,). Only the first `count` mean anything."""
+    count: Array
+    node: Array
+    """For each candidate, the place in `kept` of its equal, or −1."""
+    overflowed: Array
+
+
+def select(twin: Array, live: Array, rank: Array, width: int) -> Selection:
+    """Keep the `width` distinct candidates of highest rank."""
+    distinct = live & (twin == jnp.arange(len(twin)))
+    rank = jnp.maximum(lax.stop_gradient(rank).astype(jnp.float32), jnp.finfo(jnp.float32).min)
+    kept = lax.top_k(jnp.where(distinct, rank, -jnp.inf), width)[1]
+    places = jnp.full(len(twin), -1, jnp.int32).at[kept].set(jnp.arange(width, dtype=jnp.int32))
+    total = distinct.sum(dtype=jnp.int32)
+    return Selection(kept, jnp.minimum(total, width), pick(places, twin), total > width)
+
+
+def best_column(scores: Array) -> Array:
+    """An argmax along the last axis that may confuse values within a few parts in 10,000.
+
+    XLA vectorises a max but not an argmax, so the index rides in each score's last bits.
+    """
+    count = scores.shape[-1]
+    mask = 2 ** (count - 1).bit_length() - 1
+    bits = lax.bitcast_convert_type(lax.stop_gradient(scores).astype(jnp.float32), jnp.int32)
+    ordered = jnp.where(bits < 0, ~bits ^ np.int32(-(2**31)), bits)
+    packed = ordered | mask ^ jnp.arange(count, dtype=jnp.int32)
+    return mask ^ (jnp.max(packed, -1) & mask)
+
+
+def may_underflow(probs: Array) -> Array:
+    """Whether a probability is so small that one more product could round it to zero."""
+    return jnp.any((probs > 0) & (probs < np.sqrt(jnp.finfo(probs.dtype).tiny)))
+
+
+def without_gradient(tree: Any, reason: str) -> Any:
+    """Return `tree`, but refuse to be differentiated in it."""
+
+    @jax.custom_jvp
+    def guard(values: Any) -> Any:
+        return values
+
+    def refuse(primals: Any, tangents: Any) -> Any:
+        if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents)):
+            raise ValueError(reason)
+        return primals[0], tangents[0]
+
+    guard.defjvp(refuse, symbolic_zeros=True)
+    return guard(tree)
+
+
+def share(log_weights: Array, chosen: Array) -> Array:
+    """The share of the total weight that the chosen entries hold."""
+    return jnp.sum(jnp.where(chosen, logs.softmax(lax.stop_gradient(log_weights)), 0))

@@ -1,0 +1,162 @@
+"""What every planner is given, and what every planner returns."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from efevi.errors import check_memory
+from efevi.graph import edges, terms
+from efevi.graph.nodes import Step
+from efevi.graph.schedule import Schedule
+from efevi.probability import joint, logs
+from efevi.probability.joint import Axes, Block
+
+MAX_JOINT_STATES = 2**16
+"""Coupled factors with more joint states than this are predicted as separate marginals."""
+SMALLEST_GAMMA = 1e-6
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One planning question, as it stands while JAX traces it. Scores are in units of −G."""
+
+    schedule: Schedule
+    belief: Sequence[Block]
+    horizon: int
+    gamma: Array
+    discount: Array
+    steps_left: Array | int
+    time: Array | int
+    factorised: bool
+    memory_limit: float
+
+    @property
+    def num_actions(self) -> int:
+        return self.schedule.num_actions
+
+    @property
+    def times(self) -> Array:
+        return jnp.arange(self.horizon, dtype=jnp.int32)
+
+    def step(self, t: Array) -> Step:
+        return Step(self.time + t, t == self.steps_left - 1)
+
+    def weigh(self, t: Array, score: Array) -> Array:
+        """Discount a step's score. Steps past the end of the episode score nothing."""
+        return jnp.where(t < self.steps_left, logs.scale(lax.pow(self.discount, t), score), 0)
+
+    @property
+    def log_priors(self) -> Array:
+        """The log prior over the action at each step, shape (horizon, actions)."""
+        active = self.times[:, None] < self.steps_left
+        return jnp.where(active, self.schedule.log_action_prior, -jnp.log(self.num_actions))
+
+    @property
+    def prior_scores(self) -> Array:
+        """`log_priors` in the units of a score, so that the best sequence is the most probable."""
+        relative = self.log_priors - logs.peak(self.log_priors, 1)
+        return logs.scale(1 / jnp.maximum(self.gamma, SMALLEST_GAMMA), relative)
+
+    def reserve(self, what: str, numbers: float, fix: str) -> None:
+        """Refuse, before anything is allocated, a job that needs too many floats."""
+        check_memory(what, numbers * self.gamma.dtype.itemsize, fix, self.memory_limit)
+
+    def groups(self, axes: Sequence[str]) -> tuple[tuple[Axes, ...], bool]:
+        """How to split `axes` into blocks, and whether that keeps the correlations asked for."""
+        if self.factorised:
+            return tuple((edge,) for edge in axes), True
+        links = [*self.schedule.links, *(block.axes for block in self.belief)]
+        sizes = {edge: self.schedule.sizes[edge] for edge in axes}
+        groups = joint.fitting_groups(sizes, links, MAX_JOINT_STATES)
+        return groups, joint.within_groups(links, groups)
+
+    def blocks(self, groups: Sequence[Axes]) -> list[Block]:
+        return [joint.marginal(self.belief, group) for group in groups]
+
+    def advance(self, blocks: Sequence[Block], action: Array | None) -> list[Block]:
+        """Predict blocks one step on. Renormalising stops rounding from building up."""
+        after = terms.predict(self.schedule, blocks, [block.axes for block in blocks], action)
+        return [Block(block.axes, logs.normalise(block.values)) for block in after]
+
+    def timeline(self, start: list[Block], policy: Array | None = None) -> list[Block]:
+        """The blocks before and after every step, on their previous and their state edges."""
+
+        def one_step(before: list[Block], action: Any) -> tuple[list[Block], list[Block]]:
+            after = self.advance(before, action)
+            return after, terms.as_previous(before) + after
+
+        return lax.scan(one_step, start, policy, length=self.horizon)[1] if start else []
+
+    def replay(self, policy: Array) -> tuple[dict[str, Array], list[Block]]:
+        """Score one sequence exactly: each node's term at each step, and the predicted blocks."""
+        policy = jnp.maximum(policy, 0)
+        timeline = self.timeline(
+            self.blocks(self.groups(list(self.schedule.transitions))[0]), policy
+        )
+
+        def term(rule: Any, t: Array, blocks: list[Block], action: Array) -> Array:
+            local = terms.Local(blocks, {edges.ACTION: action}, self.schedule.sizes)
+            return self.weigh(t, terms.score([rule], local, self.step(t)))
+
+        scores = {
+            rule.node.name: jax.vmap(partial(term, rule))(self.times, timeline, policy)
+            for rule in self.schedule.rules
+        }
+        return scores, timeline
+
+
+@dataclasses.dataclass
+class Report:
+    """How far an answer can be trusted."""
+
+    exact: Any
+    merged: Any = 0.0
+    iterations: Any = 1
+    residual: Any = 0.0
+    free_energy: Array | None = None
+    """One per iteration. By default, that of the one sweep."""
+
+
+class Solution:
+    """A posterior over action sequences. Each answer costs nothing until it is asked for."""
+
+    problem: Problem
+    report: Report
+
+    def first_messages(self, gamma: Array, log_priors: Array) -> tuple[Array, Array]:
+        """log q(u₁) before normalising, as a vector and a constant that was taken out of it."""
+        raise NotImplementedError
+
+    def best(self, opening: Array) -> tuple[Array, Array]:
+        """The best sequence and its score, with `opening` added to its first action's score."""
+        raise NotImplementedError
+
+    def rescored(self, policy: Array) -> tuple[Array, Array]:
+        scores = self.problem.replay(policy)[0].values()
+        return policy, sum((score.sum() for score in scores), jnp.zeros(()))
+
+    def posterior(self) -> tuple[Array, Array]:
+        """q(u₁), and the variational free energy −log Z that it attains."""
+        messages, offset = self.first_messages(self.problem.gamma, self.problem.log_priors)
+        return logs.softmax(messages), -logs.logsumexp(messages) - offset
+
+    def _log_partition(self, gamma: Array, log_priors: Array) -> Array:
+        return logs.logsumexp(self.first_messages(gamma, log_priors)[0])
+
+    def action_marginals(self) -> Array:
+        """q(u_t) for every step: the derivative of log Z in that step's log prior."""
+        return jax.grad(self._log_partition, 1)(self.problem.gamma, self.problem.log_priors)
+
+    def mean_efe(self) -> Array:
+        """E_q[G]: the derivative of −log Z in γ."""
+        return -jax.grad(self._log_partition)(self.problem.gamma, self.problem.log_priors)
+
+    def alternatives(self) -> tuple[Array, Array]:
+        """The best sequence that starts with each action, and its score."""
+        forced = logs.log(jnp.eye(self.problem.num_actions))
+        return jax.vmap(self.best)(forced)

@@ -1,0 +1,111 @@
+"""Sweeps over layers of nodes that actions join deterministically.
+
+The nodes are states for `VMP` and beliefs for `OpenLoop`.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from efevi.graph import sweep
+from efevi.planners.problem import Problem, Report, Solution
+from efevi.probability import logs
+from efevi.probability.tables import pick
+
+
+@dataclasses.dataclass
+class Layers:
+    """The steps after the opening.
+
+    Attributes
+    ----------
+    entry : int array, shape (openings,)
+        The node that each opening leads to.
+    score : array, shape (steps, nodes, actions)
+    successor : int array, shape (steps, nodes, actions), or (nodes, actions) if it never changes
+    """
+
+    entry: Array
+    score: Array
+    successor: Array
+
+
+@dataclasses.dataclass
+class Trellis(Solution):
+    """Every sequence of the first `depth` actions, scored in `openings`, and then layers."""
+
+    problem: Problem
+    report: Report
+    depth: int
+    openings: Array
+    layers: Layers | None
+
+    def first_messages(self, gamma: Array, log_priors: Array) -> tuple[Array, Array]:
+        totals, offset = logs.scale(gamma, self.openings), jnp.zeros(())
+        if self.layers is not None:
+            gains = logs.scale(gamma, self.layers.score) + log_priors[self.depth :, None]
+            messages = self._backward(self.layers, gains, sweep.sum_over_actions)
+            totals, offset = totals + pick(messages.first, self.layers.entry), messages.offset
+        totals = (totals + self._opening_sums(log_priors)).reshape(self.problem.num_actions, -1)
+        return logs.logsumexp(totals, 1), offset
+
+    def best(self, opening: Array) -> tuple[Array, Array]:
+        count, priors = self.problem.num_actions, self.problem.prior_scores
+        totals = self.openings + self._opening_sums(priors.at[0].add(opening))
+        if self.layers is None:
+            chosen = logs.first_best(totals)
+            return self._digits(chosen), pick(self.openings, chosen)
+
+        layers = self.layers
+        gains = lax.stop_gradient(layers.score + priors[self.depth :, None])
+        messages = self._backward(layers, gains, sweep.max_over_actions)
+        chosen = logs.first_best(totals + pick(messages.first, layers.entry))
+        successors = jnp.broadcast_to(layers.successor, gains.shape)
+
+        def follow(node: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+            t, ahead = step
+            reached = (
+                _row(successors, t, node)
+                if layers.successor.ndim == 3
+                else pick(layers.successor, node)
+            )
+            action = logs.first_best(_row(gains, t, node) + pick(ahead, reached))
+            return pick(reached, action), node * count + action
+
+        steps = (jnp.arange(len(gains), dtype=jnp.int32), messages.ahead)
+        arcs = lax.scan(follow, pick(layers.entry, chosen), steps)[1]
+        scores = jnp.take_along_axis(
+            layers.score.reshape(len(arcs), -1), arcs[:, None], 1, mode="clip"
+        )
+        policy = jnp.concatenate([self._digits(chosen), arcs % count])
+        return policy, pick(self.openings, chosen) + scores.sum()
+
+    @staticmethod
+    def _backward(layers: Layers, gains: Array, reduce: sweep.Reduction) -> sweep.Backward:
+        def action_values(ahead: Array, step: tuple[Array, Array | None]) -> Array:
+            gain, successor = step
+            return gain + pick(ahead, layers.successor if successor is None else successor)
+
+        varying = layers.successor if layers.successor.ndim == 3 else None
+        return sweep.backward(action_values, (gains, varying), gains.shape[1], reduce)
+
+    def _opening_sums(self, per_step: Array) -> Array:
+        return path_sums([per_step[t] for t in range(self.depth)])
+
+    def _digits(self, opening: Array) -> Array:
+        count = self.problem.num_actions
+        places = jnp.array([count**power for power in reversed(range(self.depth))], jnp.int32)
+        return opening // places % count
+
+
+def path_sums(scores: list[Array]) -> Array:
+    """Add up a tree's scores, given level by level as (parents, actions), to one per leaf."""
+    totals = jnp.zeros(1)
+    for level in scores:
+        totals = (totals[:, None] + level).reshape(-1)
+    return totals
+
+
+def _row(table: Array, t: Array, node: Array) -> Array:
+    return lax.dynamic_slice(table, (t, node, jnp.int32(0)), (1, 1, table.shape[2]))[0, 0]

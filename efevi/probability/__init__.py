@@ -1,0 +1,1 @@
+"""Zeros, logs, entropies and the tables that they are taken of."""

@@ -1,0 +1,174 @@
+"""Distributions over several named variables, held as a product of independent blocks."""
+
+import functools
+import math
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from efevi.probability import logs
+from efevi.probability.tables import Sparse, Table, pick, rearrange
+from efevi.pytree import Record, static
+
+Axes = tuple[Any, ...]
+
+
+class Block(Record):
+    """An array with one named axis per variable."""
+
+    axes: Axes = static()
+    values: Array
+
+    def aligned(self, axes: Sequence[Hashable]) -> Array:
+        """The values with `axes` in that order, and size 1 along those that the block lacks."""
+        order = [self.axes.index(axis) for axis in axes if axis in self.axes]
+        missing = [place for place, axis in enumerate(axes) if axis not in self.axes]
+        return jnp.expand_dims(jnp.transpose(self.values, order), missing)
+
+    def given(self, known: Mapping[Any, Array]) -> "Block":
+        """The slice at the known values of some variables."""
+        return Block(*_slice(self.axes, self.values, known, first=0))
+
+
+class Conditional(Record):
+    """p(output | inputs), as a table with the output first."""
+
+    output: Any = static()
+    inputs: Axes = static()
+    table: Table
+
+    def given(self, known: Mapping[Any, Array]) -> "Conditional":
+        """The columns at the known values of some inputs."""
+        table = rearrange(self.table, lambda part: _slice(self.inputs, part, known, first=1)[1])
+        return Conditional(self.output, tuple(a for a in self.inputs if a not in known), table)
+
+
+def _slice(axes: Axes, values: Array, known: Mapping[Any, Array], first: int) -> tuple[Axes, Array]:
+    for place in reversed(range(len(axes))):
+        if axes[place] in known:
+            values = pick(values, known[axes[place]], first + place)
+    return tuple(axis for axis in axes if axis not in known), values
+
+
+def union(groups: Iterable[Iterable[Any]]) -> Axes:
+    """Every member of the groups, once, in order of appearance."""
+    return tuple(dict.fromkeys(member for group in groups for member in group))
+
+
+def marginal(blocks: Iterable[Block], axes: Sequence[Any], in_logs: bool = False) -> Block:
+    """The joint distribution of `axes` under a product of normalised blocks."""
+    parts = []
+    for block in blocks:
+        kept = tuple(axis for axis in block.axes if axis in axes)
+        if kept:
+            others = tuple(place for place, axis in enumerate(block.axes) if axis not in axes)
+            total = logs.logsumexp if in_logs else jnp.sum
+            values = total(block.values, others) if others else block.values
+            parts.append(Block(kept, values).aligned(axes))
+    if not parts:
+        return Block((), jnp.asarray(0.0 if in_logs else 1.0))
+    return Block(tuple(axes), functools.reduce(jnp.add if in_logs else jnp.multiply, parts))
+
+
+def push(step: Conditional, block: Block, keep: Collection[Any], in_logs: bool = False) -> Block:
+    """Multiply a conditional into a block, and sum out its inputs except those in `keep`."""
+    kept = tuple(axis for axis in step.inputs if axis in keep)
+    dropped = tuple(axis for axis in step.inputs if axis not in keep)
+    others = tuple(axis for axis in block.axes if axis not in step.inputs)
+    result = (step.output, *kept, *others)
+    if not isinstance(step.table, Sparse) and not in_logs:
+        number = {axis: place for place, axis in enumerate((step.output, *block.axes))}
+        left, right, out = (
+            [number[axis] for axis in axes]
+            for axes in ((step.output, *step.inputs), block.axes, result)
+        )
+        # Accelerators round matrix products to 10 bits unless told not to.
+        return Block(
+            result, jnp.einsum(step.table, left, block.values, right, out, precision="highest")
+        )
+
+    sizes = dict(zip(block.axes, block.values.shape, strict=True))
+    flat = [math.prod(sizes[axis] for axis in axes) for axes in (kept, dropped, others)]
+    order = [0, *(1 + step.inputs.index(axis) for axis in kept + dropped)]
+    table = rearrange(step.table, lambda part: part.transpose(order).reshape(-1, *flat[:2], 1))
+    values = _push_flat(table, block.aligned(kept + dropped + others).reshape(flat), in_logs)
+    return Block(result, values.reshape(-1, *(sizes[axis] for axis in kept + others)))
+
+
+def _push_flat(table: Table, values: Array, in_logs: bool) -> Array:
+    """Contract a table (output, kept, dropped, 1) with values (kept, dropped, others)."""
+    if not isinstance(table, Sparse):
+        return logs.logsumexp(logs.log(table) + values, 2)
+    kept, _, others = values.shape
+    rows = (table.indices * kept + jnp.arange(kept)[:, None, None]).reshape(-1)
+    if in_logs:
+        terms = (logs.log(table.probs) + values).reshape(-1, others)
+        return logs.segment_logsumexp(terms, rows, table.size * kept)
+    return jax.ops.segment_sum((table.probs * values).reshape(-1, others), rows, table.size * kept)
+
+
+def push_all(
+    steps: Sequence[Conditional], block: Block, wanted: Sequence[Any], in_logs: bool = False
+) -> Block:
+    """Push through several conditionals, summing out each variable once nothing needs it."""
+    for place, step in enumerate(steps):
+        needed = union([wanted, *(later.inputs for later in steps[place + 1 :])])
+        block = push(step, block, needed, in_logs)
+    return marginal([block], wanted, in_logs)
+
+
+def pull(step: Conditional, message: Block) -> Block:
+    """Average a log-message over the output of a conditional, leaving one on its inputs."""
+    axes = union([[step.output], step.inputs, message.axes])
+    values = message.aligned(axes)
+    table = rearrange(step.table, lambda part: Block(axes[: part.ndim], part).aligned(axes))
+    if isinstance(table, Sparse):
+        values, table = jnp.take_along_axis(values, table.indices, 0, mode="clip"), table.probs
+    return Block(axes[1:], logs.expect(table, values, 0))
+
+
+def predict(
+    steps: Mapping[Any, Conditional],
+    before: Sequence[Block],
+    groups: Iterable[Axes],
+    in_logs: bool = False,
+) -> list[Block]:
+    """One block for each group of outputs, from the blocks over their inputs.
+
+    Correlations are kept within a group and dropped between groups.
+    """
+    after = []
+    for group in groups:
+        chosen = [steps[output] for output in group]
+        inputs = marginal(before, union(step.inputs for step in chosen), in_logs)
+        after.append(push_all(chosen, inputs, group, in_logs))
+    return after
+
+
+def linked_groups(members: Sequence[Any], links: Iterable[Iterable[Any]]) -> tuple[Axes, ...]:
+    """Partition `members` so that each link lies within one group."""
+    group_of = {member: {member} for member in members}
+    for link in links:
+        merged = set().union(*(group_of[member] for member in link if member in group_of))
+        group_of.update(dict.fromkeys(merged, merged))
+    return union([[tuple(m for m in members if m in group_of[first]) for first in members]])
+
+
+def fitting_groups(
+    sizes: Mapping[Any, int], links: Sequence[Iterable[Any]], limit: int
+) -> tuple[Axes, ...]:
+    """Link variables into groups, and fall back to single ones where a joint passes `limit`."""
+    fitted: list[Axes] = []
+    for group in linked_groups(list(sizes), links):
+        fits = math.prod(sizes[member] for member in group) <= limit
+        fitted += [group] if fits else [(member,) for member in group]
+    return tuple(fitted)
+
+
+def within_groups(links: Iterable[Iterable[Any]], groups: Iterable[Axes]) -> bool:
+    """Whether no link joins two groups, so that a product over the groups loses nothing."""
+    number = {member: place for place, group in enumerate(groups) for member in group}
+    return all(len({number[m] for m in link if m in number}) <= 1 for link in links)

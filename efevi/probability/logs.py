@@ -1,0 +1,102 @@
+"""Arithmetic in which a probability of zero gives neither a NaN nor an infinite gradient.
+
+The helpers are jitted only so that each shape is traced once, which shortens compilation.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+Axis = int | tuple[int, ...] | None
+ROUNDING_ULPS = 16
+
+
+def rounding(like: Array) -> float:
+    """The relative error below which two results count as equal."""
+    return ROUNDING_ULPS * float(jnp.finfo(like.dtype).eps)
+
+
+def finite(logs: Array) -> Array:
+    """Replace −inf by 0."""
+    return lax.select(logs > -jnp.inf, logs, lax.full_like(logs, 0))
+
+
+def nonzero(probs: Array) -> Array:
+    """Replace 0 by 1, so that the result is safe to divide by or take the log of."""
+    return lax.select(probs > 0, probs, lax.full_like(probs, 1))
+
+
+def log(probs: Array) -> Array:
+    """log p, which is −inf at 0 with a gradient of 0 there."""
+    return lax.select(probs > 0, lax.log(nonzero(probs)), lax.full_like(probs, -jnp.inf))
+
+
+def surprisal(probs: Array) -> Array:
+    """−log p, and 0 where p is 0, which no expectation under p can see."""
+    return -lax.log(nonzero(probs))
+
+
+def entropy(probs: Array, axis: Axis = None) -> Array:
+    """H[p] = −Σ p log p, in nats."""
+    return jnp.sum(probs * surprisal(probs), axis)
+
+
+def scale(weight: ArrayLike, logs: Array) -> Array:
+    """weight × logs, in which −inf stays forbidden even at a weight of 0."""
+    return jnp.where(logs > -jnp.inf, weight * finite(logs), -jnp.inf)
+
+
+@partial(jax.jit, static_argnames="axis", inline=True)
+def expect(probs: Array, logs: Array, axis: Axis = None) -> Array:
+    """E_p[logs], which is −inf only if p gives weight to a −inf."""
+    return jnp.sum(
+        jnp.where((probs > 0) & (logs == -jnp.inf), -jnp.inf, probs * finite(logs)), axis
+    )
+
+
+def peak(logs: Array, axis: Axis = None) -> Array:
+    """The largest entry, with its axes kept, as a constant to subtract. 0 if all are −inf."""
+    return finite(jnp.max(lax.stop_gradient(logs), axis, keepdims=True))
+
+
+@partial(jax.jit, static_argnames="axis", inline=True)
+def logsumexp(logs: Array, axis: Axis = None) -> Array:
+    """log Σ exp, which is −inf when every term is."""
+    shift = peak(logs, axis)
+    return log(jnp.sum(jnp.exp(logs - shift), axis)) + jnp.squeeze(shift, axis)
+
+
+def normalise(weights: Array, axis: Axis = None) -> Array:
+    """Scale to a sum of 1. All zeros stay zeros."""
+    return weights / nonzero(jnp.sum(weights, axis, keepdims=True))
+
+
+@partial(jax.jit, static_argnames="axis", inline=True)
+def softmax(logs: Array, axis: Axis = None) -> Array:
+    """Probabilities in proportion to exp(logs). All −inf gives zeros."""
+    return normalise(jnp.exp(logs - peak(logs, axis)), axis)
+
+
+def segment_logsumexp(logs: Array, segments: Array, count: int) -> Array:
+    """log Σ exp over the rows that share a segment number."""
+    shift = finite(jax.ops.segment_max(lax.stop_gradient(logs), segments, count))
+    return log(jax.ops.segment_sum(jnp.exp(logs - shift[segments]), segments, count)) + shift
+
+
+def first_best(values: Array) -> Array:
+    """The lowest index, along the last axis, that is within rounding of the largest value."""
+    values = lax.stop_gradient(values)
+    best = jnp.max(values, -1, keepdims=True)
+    tied = values >= best - rounding(values) * (1 + jnp.abs(best))
+    count = values.shape[-1]
+    return jnp.min(jnp.where(tied, jnp.arange(count, dtype=jnp.int32), count - 1), -1)
+
+
+def draw(probs: Array, uniform: Array) -> Array:
+    """The index that a uniform number in [0, 1) selects. It never has probability 0."""
+    cumulative = jnp.cumsum(probs)
+    passed = (cumulative > uniform * cumulative[-1]) & (probs > 0)
+    return jnp.argmax(passed).astype(jnp.int32)

@@ -1,0 +1,100 @@
+"""Conditional probability tables, dense or sparse. Axis 0 is always the variable drawn."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from efevi.probability.logs import entropy
+from efevi.pytree import Record, static
+
+
+class Sparse(Record):
+    """A table of A or B that lists only the non-zero entries of each column.
+
+    Parameters
+    ----------
+    indices : int array, shape (entries, *parents)
+        The outcomes or next states that each column can give. For B, the last axis is the action.
+    probs : float array, same shape
+        Their probabilities. Columns with fewer entries are padded with zeros.
+    size : int
+        The number of outcomes or next states.
+    """
+
+    indices: Any
+    probs: Any
+    size: int = static()
+
+    @classmethod
+    def deterministic(cls, indices: Any, size: int) -> "Sparse":
+        """The table in which the column `parents` gives `indices[parents]` for certain."""
+        indices = (indices if isinstance(indices, Array) else np.asarray(indices))[None]
+        return cls(indices, np.ones(indices.shape, np.float32), size)
+
+    @classmethod
+    def from_dense(cls, table: Any) -> "Sparse":
+        """Drop the zeros of a dense table."""
+        table = np.asarray(table)
+        entries = int((table != 0).sum(0).max())
+        if entries == 1:
+            indices = (table != 0).argmax(0)[None]
+        else:
+            indices = np.argsort(table == 0, axis=0, kind="stable")[:entries]
+        return cls(indices.astype(np.int32), np.take_along_axis(table, indices, 0), len(table))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the dense table."""
+        return (self.size, *self.indices.shape[1:])
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def to_dense(self) -> Array:
+        """The same table with its zeros written out."""
+        columns = jnp.indices(self.indices.shape, sparse=True)[1:]
+        return jnp.zeros(self.shape).at[(self.indices, *columns)].add(self.probs)
+
+
+Table = Array | Sparse
+
+
+def rearrange(table: Table, move: Callable[[Any], Any]) -> Table:
+    """Index, reshape or transpose the parent axes of either kind of table."""
+    if isinstance(table, Sparse):
+        return Sparse(move(table.indices), move(table.probs), table.size)
+    return move(table)
+
+
+def column_probs(table: Table) -> Array:
+    """The probabilities in each column, without saying what they are of."""
+    return table.probs if isinstance(table, Sparse) else table
+
+
+def as_sparse(table: Table) -> Sparse:
+    """View any table as a list of entries per column. A dense one keeps its zeros."""
+    if isinstance(table, Sparse):
+        return table
+    rows = jnp.arange(len(table), dtype=jnp.int32).reshape(-1, *[1] * (table.ndim - 1))
+    return Sparse(jnp.broadcast_to(rows, table.shape), table, len(table))
+
+
+def column_entropies(table: Table) -> Array:
+    """H[p(· | parents)] for each column."""
+    return entropy(column_probs(table), 0)
+
+
+def likelihood(table: Table, outcome: Array) -> Array:
+    """p(outcome | parents) for each column."""
+    if isinstance(table, Sparse):
+        return jnp.sum(jnp.where(table.indices == outcome, table.probs, 0), 0)
+    return table[outcome]
+
+
+def pick(array: Array, index: Array, axis: int = 0) -> Array:
+    """`array[index]` along an axis, for an index known to be in range: it compiles to less."""
+    return jnp.take(array, index, axis, mode="clip")

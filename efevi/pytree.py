@@ -1,0 +1,49 @@
+"""Frozen records that JAX can pass through `jit`, `vmap` and `grad`."""
+
+import dataclasses
+from typing import Any, Self, dataclass_transform
+
+import jax
+
+
+def static(**options: Any) -> Any:
+    """Mark a field as structure: it must be hashable, and a new value recompiles."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, static))
+class Record:
+    """Base class whose subclasses are frozen dataclasses and pytrees."""
+
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        dataclasses.dataclass(frozen=True, eq=False, kw_only=kw_only)(cls)
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+        traced = [field.name for field in fields if field.name not in fixed]
+
+        def flatten(record: Record) -> tuple[list[Any], tuple[Any, ...]]:
+            values = record.__dict__
+            return [values[name] for name in traced], tuple([values[name] for name in fixed])
+
+        def unflatten(structure: tuple[Any, ...], leaves: Any) -> Record:
+            # JAX rebuilds records from placeholders, so the checks in __init__ must not run.
+            record = object.__new__(cls)
+            record.__dict__.update(zip(traced, leaves, strict=True))
+            record.__dict__.update(zip(fixed, structure, strict=True))
+            return record
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether a JAX transformation hides any value in `tree` from the host."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def float_dtype() -> Any:
+    """The floating type that JAX is set to."""
+    return jax.dtypes.canonicalize_dtype(float)

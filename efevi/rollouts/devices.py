@@ -1,0 +1,50 @@
+"""Map a function over rows, on every device of every process, with JAX's own sharding."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+ROWS = "rows"
+
+
+def map_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any:
+    """``function(shared, row)`` for each row, stacked as NumPy arrays.
+
+    `function` must be hashable, and the number of rows a multiple of the number of devices. Every
+    process passes the same values and gets all of the results.
+    """
+    if jax.device_count() > 1:
+        shared, rows = _place(shared, PartitionSpec()), _place(rows, PartitionSpec(ROWS))
+    return jax.tree.map(np.asarray, _mapped(function, shared, rows))
+
+
+@functools.cache
+def _mesh() -> Mesh:
+    return Mesh(np.array(jax.devices()), (ROWS,))
+
+
+def _place(tree: Any, layout: PartitionSpec) -> Any:
+    def place(leaf: Any) -> jax.Array:
+        whole = np.asarray(leaf)
+        sharding = NamedSharding(_mesh(), layout)
+        return jax.make_array_from_callback(whole.shape, sharding, lambda part: whole[part])
+
+    return jax.tree.map(place, tree)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _mapped(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any:
+    batched = jax.vmap(function, (None, 0))
+    if jax.device_count() == 1:
+        return batched(shared, rows)
+    return jax.shard_map(
+        lambda *inputs: jax.lax.all_gather(batched(*inputs), ROWS, tiled=True),
+        mesh=_mesh(),
+        in_specs=(PartitionSpec(), PartitionSpec(ROWS)),
+        out_specs=PartitionSpec(),
+        check_vma=False,
+    )(shared, rows)

@@ -1,0 +1,149 @@
+"""Episodes stepped on the host, for environments and models that cannot or need not be traced."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from efevi.agent import Agent, AgentState
+from efevi.environment import Environment, Percept
+from efevi.errors import whole_number
+from efevi.model.belief import Belief
+from efevi.model.events import read_observation
+from efevi.model.model import Model
+from efevi.planners.result import Plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Moment:
+    """One observation in an episode, and the decision that followed if there was one.
+
+    Attributes
+    ----------
+    percept : Percept
+    belief : Belief
+    action : int or None
+    plan : Plan or None
+        The plan made here. None at the end, and while an earlier plan is being followed.
+    seconds : float
+        The time that filtering, planning and choosing took.
+    """
+
+    percept: Percept
+    belief: Belief
+    action: int | None
+    plan: Plan | None
+    seconds: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Episode:
+    """The moments of one episode, and the agent's model after it."""
+
+    moments: list[Moment]
+    model: Model
+
+    @property
+    def actions(self) -> list[int]:
+        return [moment.action for moment in self.moments if moment.action is not None]
+
+    @property
+    def total_reward(self) -> float:
+        return sum(float(moment.percept.reward) for moment in self.moments)
+
+
+def run_episodes(
+    agent: Agent,
+    environment: Environment,
+    *,
+    episodes: int = 1,
+    steps: int | None = None,
+    seed: int = 0,
+    replan: bool = True,
+) -> Iterator[Episode]:
+    """Play episodes one after another, keeping what the agent learns.
+
+    An episode ends when the environment is done, after `steps` actions (by default the agent's
+    horizon), or when no plan exists.
+
+    With ``replan=False`` the agent plans once and follows that plan to its end: the contingent
+    plan of `ClosedLoop`, or the best sequence of the others. Unless it learns, episodes that open
+    with the same observation share the plan.
+    """
+    episodes, seed = whole_number("episodes", episodes), whole_number("seed", seed, 0)
+    steps = whole_number("steps", agent.horizon if steps is None else steps)
+    if steps > agent.horizon and (agent.countdown or not replan):
+        raise ValueError(f"steps is {steps}, but the agent's plan ends after {agent.horizon}.")
+
+    def played() -> Iterator[Episode]:
+        model, known_plans = agent.model, {}  # type: ignore[var-annotated]
+        for number in range(episodes):
+            follower = None if replan else _Follower(agent, {} if agent.learning else known_plans)
+            episode = _play(agent, environment, model, _keys(seed, number, steps), follower)
+            model = episode.model
+            yield episode
+
+    return played()
+
+
+def _keys(seed: int, episode: int, steps: int) -> list[Any]:
+    bits = np.random.default_rng([seed, episode]).integers(2**32, size=(2 * steps + 2, 2))
+    return _wrap(bits.astype(np.uint32))
+
+
+@jax.jit
+def _wrap(bits: Any) -> list[Any]:
+    return list(jax.random.wrap_key_data(bits, impl="threefry2x32"))
+
+
+class _Follower:
+    """Takes the actions of the plan made at the start of an episode."""
+
+    def __init__(self, agent: Agent, known_plans: dict[bytes, Plan]) -> None:
+        self.agent, self.known_plans, self.node = agent, known_plans, 0
+
+    def step(self, state: AgentState, observation: Any, key: Any) -> tuple[AgentState, Plan | None]:
+        seen, t = read_observation(state.model.structure, observation), int(state.time)
+        state = self.agent.observe(state, seen)
+        if t == 0:
+            opening = b"".join(np.asarray(part).tobytes() for part in jax.tree.leaves(seen))
+            if opening not in self.known_plans:
+                self.known_plans[opening] = self.agent.plan(state)
+            self.plan = self.known_plans[opening]
+        if self.plan.is_contingent:
+            self.node = self.plan.contingent.next_node(t - 1, self.node, seen) if t else 0
+            action = self.plan.contingent.action(t, self.node)
+        else:
+            action = np.asarray(self.plan.policy)[t]
+        action = -1 if self.plan.status else action
+        return state.replace(action=np.int32(action), time=state.time + 1), None if t else self.plan
+
+
+def _play(
+    agent: Agent,
+    environment: Environment,
+    model: Model,
+    keys: list[Any],
+    follower: _Follower | None,
+) -> Episode:
+    state, moments = agent.reset(model), []
+    percept = environment.reset(keys[0])
+    for t in range(len(keys) // 2):
+        if isinstance(percept.observation, jax.Array):
+            percept = jax.tree.map(np.asarray, percept)
+        started, plan = time.perf_counter(), None
+        if percept.done or 2 * t + 2 == len(keys):
+            state = agent.observe(state, percept.observation)
+        else:
+            state, plan = (follower or agent).step(state, percept.observation, keys[2 * t + 1])
+        action = int(state.action) if state.action >= 0 else None
+        moments.append(Moment(percept, state.belief, action, plan, time.perf_counter() - started))
+        if action is None:
+            break
+        percept = environment.step(keys[2 * t + 2], percept.state, action)
+    episode = Episode(moments, state.model)
+    observations = [moment.percept.observation for moment in moments]
+    return Episode(moments, agent.finish(state, observations, episode.actions))

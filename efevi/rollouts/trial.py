@@ -1,0 +1,111 @@
+"""One trial of one agent, as traced code."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from efevi.agent import Agent, AgentState
+from efevi.environment import Environment, Percept
+from efevi.model.events import MISSING, Observation, read_observation
+from efevi.model.model import Model
+
+
+class Trajectory(NamedTuple):
+    """A trial. Axis 0 runs over its `steps + 1` observations, and no action follows the last.
+
+    Attributes
+    ----------
+    active : bool array
+        False once the trial has ended. The other fields mean nothing there.
+    state, reward
+        The environment's state, and the reward for reaching it.
+    observation : int array, shape (steps + 1, modalities)
+    beliefs : list of arrays, shape (steps + 1, states)
+        Each factor's marginal after the observation.
+    free_energy
+        The variational free energy of the observation.
+    action : int array
+        The action chosen next, or −1.
+    action_probs, efe, exact
+        From the plan behind that action.
+    status : int array
+        An `efevi.Status`. `NO_PLAN` ends the trial.
+    """
+
+    active: Array
+    state: Any
+    reward: Array
+    observation: Array
+    beliefs: list[Array]
+    free_energy: Array
+    action: Array
+    action_probs: Array
+    efe: Array
+    exact: Array
+    status: Array
+
+
+def run_trial(
+    agent: Agent, environment: Environment, model: Model, key: Array, steps: int
+) -> tuple[Model, Trajectory]:
+    """Play one trial with `model`, and return the model as the agent has learned it."""
+
+    def decide(state: AgentState, key: Array) -> tuple[Array, ...]:
+        chosen, plan = agent.decide(state, key)
+        return chosen.action, plan.action_probs, plan.efe, plan.exact, plan.status.astype(jnp.int32)
+
+    def rest(state: AgentState, key: Array) -> tuple[Array, ...]:
+        nothing = jnp.zeros(model.num_actions)
+        return jnp.int32(MISSING), nothing, jnp.zeros(()), jnp.array(True), jnp.int32(0)
+
+    def one_step(carry: tuple[AgentState, Percept, Array], step: Any) -> tuple[Any, Any]:
+        (state, percept, active), (t, choice_key, world_key) = carry, step
+        seen = read_observation(model.structure, percept.observation)
+        seen = Observation(
+            jnp.where(active, seen.indices, MISSING),
+            jax.tree.map(lambda weights: jnp.where(active, weights, 1), seen.evidence),
+        )
+        informed = agent.observe(state, seen)
+        belief, planning = informed.belief, informed.replace(model=state.model)
+        action, probs, efe, exact, status = lax.cond(t < steps, decide, rest, planning, choice_key)
+        deciding = active & ~percept.done
+        action = jnp.where(deciding, action, MISSING)
+        record = Trajectory(
+            active=active,
+            state=percept.state,
+            reward=jnp.where(active, percept.reward, 0),
+            observation=seen.indices,
+            beliefs=belief.marginals,
+            free_energy=belief.free_energy,
+            action=action,
+            action_probs=jnp.where(deciding, probs, 0),
+            efe=jnp.where(deciding, efe, 0),
+            exact=exact | ~deciding,
+            status=jnp.where(belief.status != 0, belief.status, status * deciding),
+        )
+        learned = jax.tree.map(
+            lambda new, old: _keep(active, new, old), informed.model, state.model
+        )
+        following = _like(
+            percept, environment.step(world_key, percept.state, jnp.maximum(action, 0))
+        )
+        return (AgentState(learned, belief, action, t + 1), following, action >= 0), (record, seen)
+
+    keys = jax.random.split(key, 2 * steps + 3)
+    first = jax.tree.map(jnp.asarray, environment.reset(keys[0]))
+    first = first._replace(reward=jnp.asarray(first.reward, float))
+    timeline = (jnp.arange(steps + 1, dtype=jnp.int32), keys[1::2], keys[2::2])
+    start = (agent.reset(model), first, jnp.array(True))
+    (last, _, _), (trajectory, seen) = lax.scan(one_step, start, timeline)
+    return agent.finish(last, seen, trajectory.action), trajectory
+
+
+def _keep(active: Array, new: Array, old: Array) -> Array:
+    # A table that is not learned must stay one table, however many agents share it.
+    return new if new is old else jnp.where(active, new, old)
+
+
+def _like(first: Percept, percept: Percept) -> Percept:
+    return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), first, percept)

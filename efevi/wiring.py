@@ -1,0 +1,189 @@
+"""The one translation from a model to a factor graph."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import networkx as nx
+from jax import Array
+from jax.scipy.special import digamma
+
+from efevi.errors import check_option, listing
+from efevi.graph import edges, forney, nodes
+from efevi.graph.nodes import Node
+from efevi.model.model import Model
+from efevi.probability import logs
+from efevi.probability.tables import Sparse, column_entropies, pick, rearrange
+
+Form = Literal["state", "outcome", "contingent"]
+
+
+def default_form(model: Model) -> Form:
+    """The state form for a model with a goal and no C, and the outcome form for any other."""
+    return "state" if model.goal is not None and model.C is None else "outcome"
+
+
+def factor_graph(
+    model: Model,
+    form: Form | None = None,
+    *,
+    epistemic: Any = 1.0,
+    novelty: Any = None,
+    extra: Sequence[Node] = (),
+    without: Sequence[str] = (),
+) -> nx.DiGraph:
+    """One time slice of the model, with a node for each term of expected free energy.
+
+    The ``contingent`` form is the outcome form for plans that branch: it scores the entropy of the
+    joint outcome, and takes the probability of the goal as a reward.
+    """
+    form = form or default_form(model)
+    check_option("form", form, ("state", "outcome", "contingent"))
+    transitions, observations = _transitions(model), _observations(model)
+    weights = jnp.broadcast_to(jnp.asarray(epistemic, float), (len(observations),))
+    terms = [
+        *_preferences(model, form),
+        *_exploration(form, transitions, observations, weights),
+        *_ambiguity(observations, weights),
+        *([] if novelty is None else _novelty(model, transitions, observations, novelty)),
+        *extra,
+    ]
+    sizes = {edges.ACTION: model.num_actions}
+    sizes |= {edges.outcome(modality.name): modality.size for modality in model.modalities}
+    for factor in model.factors:
+        sizes[edges.state(factor.name)] = sizes[edges.previous(factor.name)] = factor.size
+    prior = jnp.ones(model.num_actions) if model.action_prior is None else model.action_prior
+    return forney.connect(
+        [*transitions, *observations],
+        _remove(terms, without),
+        logs.log(logs.normalise(prior)),
+        sizes,
+    )
+
+
+def _remove(terms: Sequence[Node], without: Sequence[str]) -> list[Node]:
+    """Drop terms by full name, as in ``Ambiguity(cue)``, or by kind, as in ``Ambiguity``."""
+    names = [{term.name, term.name.partition("(")[0]} for term in terms]
+    for name in without:
+        if not any(name in aliases for aliases in names):
+            known = listing([term.name for term in terms], most=40)
+            raise ValueError(f"without names {name!r}, but the graph's terms are {known}.")
+    return [term for term, aliases in zip(terms, names, strict=True) if aliases.isdisjoint(without)]
+
+
+def _states(model: Model, factors: Sequence[int], edge: Any = edges.state) -> tuple[str, ...]:
+    return tuple(edge(model.factors[factor].name) for factor in factors)
+
+
+def _transitions(model: Model) -> list[nodes.Transition]:
+    made = []
+    for f, table in enumerate(model.B):
+        inputs = _states(model, model.B_dependencies[f], edges.previous)
+        if table.shape[-1] > 1:
+            inputs += (edges.ACTION,)
+        else:
+            table = rearrange(table, lambda part: part[..., 0])
+        columns = model.structure.factor_actions[:, f]
+        made.append(nodes.Transition(edges.state(model.factors[f].name), inputs, table, columns))
+    return made
+
+
+def _observations(model: Model) -> list[nodes.Observation]:
+    return [
+        nodes.Observation(edges.outcome(modality.name), _states(model, parents), table)
+        for modality, parents, table in zip(
+            model.modalities, model.A_dependencies, model.A, strict=True
+        )
+    ]
+
+
+def _preferences(model: Model, form: Form) -> list[Node]:
+    made: list[Node] = [
+        nodes.Preference(table, reads=(edges.outcome(m.name),), name=f"Preference({m.name})")
+        for m, table in zip(model.modalities, model.C or (), strict=False)
+        if table is not None
+    ]
+    if model.goal is not None:
+        reads = _states(model, model.structure.goal_dependencies)
+        if form == "contingent":
+            made.append(nodes.GoalReward(model.goal, reads=reads, name="Goal"))
+        else:
+            made.append(nodes.Goal(logs.log(model.goal), reads=reads))
+    if model.action_mask is not None:
+        reads = (*_states(model, model.structure.mask_dependencies, edges.previous), edges.ACTION)
+        made.append(nodes.Mask(jnp.where(model.action_mask, 0.0, -jnp.inf), reads=reads))
+    return made
+
+
+def _named(kind: str, edge: str) -> str:
+    return f"{kind}({edges.name(edge)})"
+
+
+def _exploration(
+    form: Form,
+    transitions: Sequence[nodes.Transition],
+    observations: Sequence[nodes.Observation],
+    weights: Array,
+) -> list[Node]:
+    if form == "state":
+        moved = [(t.output, *t.inputs) for t in transitions if edges.ACTION in t.inputs]
+        targets = [(reads, weights.max()) for reads in moved]
+    else:
+        outcomes = [observation.output for observation in observations]
+        # By the chain rule, each outcome given the earlier ones sums to their joint entropy.
+        given = [outcomes[:m] if form == "contingent" else [] for m in range(len(outcomes))]
+        targets = [((edge, *given[m]), weights[m]) for m, edge in enumerate(outcomes)]
+    return [
+        nodes.Exploration(reads=reads, weight=weight, name=_named("Exploration", reads[0]))
+        for reads, weight in targets
+    ]
+
+
+def _ambiguity(observations: Sequence[nodes.Observation], weights: Array) -> list[Node]:
+    return [
+        nodes.Ambiguity(
+            -column_entropies(observation.table),
+            reads=observation.inputs,
+            weight=weights[m],
+            name=_named("Ambiguity", observation.output),
+        )
+        for m, observation in enumerate(observations)
+    ]
+
+
+def _novelty(
+    model: Model,
+    transitions: Sequence[nodes.Transition],
+    observations: Sequence[nodes.Observation],
+    weight: Any,
+) -> list[Node]:
+    made: list[Node] = []
+    learned = [
+        *zip(observations, model.pA or (), strict=False),
+        *zip(transitions, model.pB or (), strict=False),
+    ]
+    for node, counts in learned:
+        if counts is None:
+            continue
+        table = node.table.to_dense() if isinstance(node.table, Sparse) else node.table
+        gain = _information_gain(counts).reshape(table.shape)
+        if isinstance(node, nodes.Transition) and edges.ACTION in node.inputs:
+            table, gain = (pick(part, jnp.asarray(node.columns), -1) for part in (table, gain))
+        name = f"Novelty({node.output})"
+        made.append(nodes.Novelty(table, gain, reads=node.inputs, weight=weight, name=name))
+    if not made:
+        raise ValueError("novelty needs Dirichlet counts. Give the model pA or pB.")
+    return made
+
+
+def _information_gain(counts: Array) -> Array:
+    """KL[Dir(a + one count) ‖ Dir(a)] for each entry. Entries without counts are not learned."""
+
+    def excess(a: Array) -> Array:
+        # ψ(a + 1) − ln a, whose two terms cancel for large a: use its series there.
+        small, inverse = jnp.minimum(a, 100), 1 / jnp.maximum(a, 100)
+        series = inverse / 2 - inverse**2 / 12 + inverse**4 / 120
+        return jnp.where(a < 100, digamma(small + 1) - jnp.log(small), series)
+
+    gain = excess(logs.nonzero(counts)) - excess(logs.nonzero(counts.sum(0)))
+    return jnp.where(counts > 0, gain, 0)
