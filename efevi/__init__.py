@@ -1,6 +1,7 @@
 """Active inference planning by message passing, at a cost linear in the horizon."""
 
 from efevi.agent import Agent, AgentState
+from efevi.compile_cache import enable_compile_cache
 from efevi.environment import Environment, Percept, Simulator
 from efevi.errors import NoPlanError, Status
 from efevi.filtering import update
@@ -9,6 +10,8 @@ from efevi.learning import Learning, learn
 from efevi.model.belief import Belief
 from efevi.model.builders import from_functions, from_rules
 from efevi.model.model import Model
+from efevi.planners.closed_loop.contingent import ContingentPlan
+from efevi.planners.closed_loop.planner import ClosedLoop
 from efevi.planners.entry import plan
 from efevi.planners.open_loop import OpenLoop
 from efevi.planners.planner import Planner
@@ -25,6 +28,8 @@ __all__ = [
     "Agent",
     "AgentState",
     "Belief",
+    "ClosedLoop",
+    "ContingentPlan",
     "Environment",
     "Episode",
     "Learning",
@@ -42,6 +47,7 @@ __all__ = [
     "Status",
     "Step",
     "Trajectory",
+    "enable_compile_cache",
     "from_functions",
     "from_rules",
     "learn",

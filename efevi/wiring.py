@@ -58,6 +58,7 @@ def factor_graph(
         _remove(terms, without),
         logs.log(logs.normalise(prior)),
         sizes,
+        branch_on=[table.output for table in observations if form == "contingent"],
     )
 
 

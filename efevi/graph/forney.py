@@ -11,6 +11,7 @@ from efevi.graph import edges
 from efevi.graph.nodes import Node, Observation, Transition
 
 ACTION_PRIOR = "Action prior"
+BRANCH = "Branch"
 
 
 def connect(
@@ -18,11 +19,13 @@ def connect(
     terms: Iterable[Node],
     log_action_prior: Any,
     sizes: Mapping[str, int],
+    branch_on: Iterable[str] = (),
 ) -> nx.DiGraph:
     """The graph of one time slice.
 
     Each vertex has a `kind` and most have a `node`. Each arc has a `variable`, and points from the
     node that generates it. Vertices of kind ``port`` end the half-edges to neighbouring slices.
+    A vertex of kind ``branch`` reads the outcomes that later actions may depend on.
     """
     graph = nx.DiGraph(sizes=dict(sizes))
     graph.add_node(ACTION_PRIOR, kind="prior", node=log_action_prior)
@@ -50,6 +53,10 @@ def connect(
                     f"{listing(list(source), most=40)}."
                 )
             readers[edge].append(term.name)
+
+    for edge in branch_on:
+        graph.add_node(BRANCH, kind="branch")
+        readers[edge].append(BRANCH)
 
     for edge, vertices in readers.items():
         origin = source[edge]

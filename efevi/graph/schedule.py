@@ -8,8 +8,8 @@ import networkx as nx
 from jax import Array
 
 from efevi.graph import edges
-from efevi.graph.forney import ACTION_PRIOR, sources
-from efevi.graph.nodes import Node, Transition
+from efevi.graph.forney import ACTION_PRIOR, BRANCH, sources
+from efevi.graph.nodes import Node, Observation, Transition
 from efevi.probability.joint import Conditional, linked_groups, union
 from efevi.probability.tables import column_probs
 
@@ -42,6 +42,8 @@ class Schedule:
     ----------
     transitions : dict
         By state edge, only those that some term depends on.
+    observations : tuple
+        Those that the plan branches on.
     steered : tuple of str
         The state edges that an action can change, now or through other factors.
     chain : tuple of str
@@ -49,6 +51,7 @@ class Schedule:
     """
 
     transitions: Mapping[str, Transition]
+    observations: tuple[Observation, ...]
     rules: tuple[Rule, ...]
     log_action_prior: Array
     steered: tuple[str, ...]
@@ -78,6 +81,7 @@ class Schedule:
     def __str__(self) -> str:
         lines = ["forward, at each step"]
         lines += [f"  {_describe(table)}" for table in self.transitions.values()]
+        lines += [f"  {_describe(table)}, and branch on it" for table in self.observations]
         lines.append("terms, at each step")
         for rule in self.rules:
             route = "".join(f" through {_title(table)}" for table in reversed(rule.via))
@@ -107,7 +111,8 @@ def compile_schedule(graph: nx.DiGraph) -> Schedule:
     rolled.add_nodes_from(graph)
     ports = [vertex for vertex in graph if vertex.startswith("out(") and kinds[vertex] == "port"]
     rolled.add_edges_from((port, "in" + port.removeprefix("out")) for port in ports)
-    needed = set().union(*(nx.ancestors(rolled, term) for term in terms))
+    branch = [BRANCH] if BRANCH in graph else []
+    needed = set().union(*(nx.ancestors(rolled, term) for term in [*terms, *branch]))
     moved = nx.descendants(rolled, ACTION_PRIOR)
 
     vertices = [v for v in graph if kinds[v] == "transition" and v in needed]
@@ -120,6 +125,7 @@ def compile_schedule(graph: nx.DiGraph) -> Schedule:
     chain = union(g for g in linked_groups(list(transitions), links) if set(g) & set(steered))
     return Schedule(
         transitions=transitions,
+        observations=tuple(nodes[v] for b in branch for v in sources(graph, b).values()),
         rules=tuple(_rule(graph, term) for term in terms),
         log_action_prior=nodes[ACTION_PRIOR],
         steered=steered,

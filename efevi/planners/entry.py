@@ -13,6 +13,7 @@ from efevi.model.model import Model
 from efevi.planners import facts
 from efevi.planners.open_loop import OpenLoop
 from efevi.planners.planner import Planner
+from efevi.planners.reach import find_reach
 from efevi.planners.request import Options, Request, read_weights
 from efevi.planners.result import Plan, summarise
 from efevi.planners.vmp import VMP
@@ -105,7 +106,9 @@ def plan(
     options = Options(
         planner, form, support, horizon, without, not _is_zero(novelty), factorised, memory_limit
     )
-    request = Request(model, belief, weights, steps_left, time, nodes)
+    # A user's node is written for the whole model, so it cannot be given a cut one.
+    reach = None if nodes else find_reach(model, belief, steps)
+    request = Request(model, belief, weights, steps_left, time, nodes, reach)
     result = Plan(options, request, summarise(options, request))
     if throw and not isinstance(result.efe, jax.core.Tracer) and result.status:
         raise NoPlanError(_why_no_plan(result, model, steps))

@@ -65,6 +65,11 @@ def preference_rows(model: Model) -> tuple[float, int]:
     return min(rows, default=(math.inf, 0))
 
 
+def rounded_up(count: int) -> int:
+    """The next power of 4. Shapes that follow the data take few values, so few are compiled."""
+    return 4 ** math.ceil((count - 1).bit_length() / 2)
+
+
 def possible(belief: AnyBelief) -> list[tuple[tuple[int, ...], Any]]:
     """For each block of a belief, its factors and which joint states it allows, if visible."""
     if isinstance(belief, Belief):

@@ -1,5 +1,6 @@
 """What a lattice of beliefs needs: find the equal ones, and keep the best `width` of the rest."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from efevi.planners.problem import Problem
 from efevi.probability import logs
 from efevi.probability.tables import pick
 
@@ -93,14 +95,27 @@ def best_column(scores: Array) -> Array:
     return mask ^ (jnp.max(packed, -1) & mask)
 
 
-def may_underflow(probs: Array) -> Array:
-    """Whether a probability is so small that one more product could round it to zero."""
-    return jnp.any((probs > 0) & (probs < np.sqrt(jnp.finfo(probs.dtype).tiny)))
+def guarded(problem: Problem, reason: str, observations: bool) -> Problem:
+    """Refuse gradients in what shapes the beliefs: equal ones need not have equal derivatives."""
+    schedule = problem.schedule
+    merged = set(schedule.transitions if observations else schedule.chain)
+
+    def guard(part: Any, axes: Any) -> Any:
+        return _without_gradient(part, reason) if merged & set(axes) else part
+
+    schedule = dataclasses.replace(
+        schedule,
+        transitions={
+            edge: table.replace(table=guard(table.table, [edge]))
+            for edge, table in schedule.transitions.items()
+        },
+        observations=tuple(guard(table, table.inputs) for table in schedule.observations),
+    )
+    belief = [guard(block, block.axes) for block in problem.belief]
+    return dataclasses.replace(problem, schedule=schedule, belief=belief)
 
 
-def without_gradient(tree: Any, reason: str) -> Any:
-    """Return `tree`, but refuse to be differentiated in it."""
-
+def _without_gradient(tree: Any, reason: str) -> Any:
     @jax.custom_jvp
     def guard(values: Any) -> Any:
         return values

@@ -59,35 +59,20 @@ class OpenLoop(Planner):
             )
         width = min(self.width, count**depth)
         if depth < horizon:
-            problem = _guarded(problem)
+            problem = lattice.guarded(problem, _NO_GRADIENT, observations=False)
         search = _Search(problem, width)
         search.reserve(depth)
         leaves, openings = search.open(depth)
         if depth == horizon:
-            return Trellis(problem, search.report(leaves), depth, openings, None)
+            return Trellis(problem, Report(search.exact), depth, openings, None)
         return search.extend(depth, leaves, openings)
 
 
-def _guarded(problem: Problem) -> Problem:
-    """Equal beliefs need not have equal derivatives in what produced them."""
-    reason = (
-        "OpenLoop merges equal beliefs at this horizon, so its gradient in B or in the belief would "
-        "be wrong. Differentiate in A, C, gamma or epistemic, use VMP() where it is exact, or set "
-        f"width to at least actions**horizon / {UNMERGED_LEAVES} so that nothing is merged."
-    )
-    schedule = problem.schedule
-    transitions = {
-        edge: table.replace(table=lattice.without_gradient(table.table, reason))
-        if edge in schedule.chain
-        else table
-        for edge, table in schedule.transitions.items()
-    }
-    belief = [
-        lattice.without_gradient(block, reason) if set(block.axes) & set(schedule.chain) else block
-        for block in problem.belief
-    ]
-    schedule = dataclasses.replace(schedule, transitions=transitions)
-    return dataclasses.replace(problem, schedule=schedule, belief=belief)
+_NO_GRADIENT = (
+    "OpenLoop merges equal beliefs at this horizon, so its gradient in B or in the belief would be "
+    "wrong. Differentiate in A, C, gamma or epistemic, use VMP() where it is exact, or set width "
+    f"to at least actions**horizon / {UNMERGED_LEAVES} so that nothing is merged."
+)
 
 
 class _Merge(NamedTuple):
@@ -111,7 +96,7 @@ class _Search:
 
     def __init__(self, problem: Problem, width: int) -> None:
         self.problem, self.width = problem, width
-        groups, self.keeps_correlations = problem.groups(list(problem.schedule.transitions))
+        groups, self.exact = problem.groups(list(problem.schedule.transitions))
         self.moving = [group for group in groups if set(group) & set(problem.schedule.steered)]
         self.still = [group for group in groups if group not in self.moving]
 
@@ -136,12 +121,6 @@ class _Search:
             "Lower the width or the horizon, or raise memory_limit.",
         )
         self.context = problem.timeline(problem.blocks(self.still))
-
-    def report(self, beliefs: list[Block]) -> Report:
-        return Report(exact=self.keeps_correlations & ~self._may_miss_a_ban(beliefs))
-
-    def _may_miss_a_ban(self, beliefs: list[Block]) -> Array:
-        return jnp.array(False)
 
     def _expand(self, parents: list[Block], count: int, t: Any) -> list[Block]:
         """Each parent's belief after each action, with leading axes (parents, actions)."""
@@ -177,6 +156,7 @@ class _Search:
         for t, count in enumerate(counts):
             expanded.append(self._expand(layers[-1], count, t))
             layers.append(_flatten(expanded[-1]))
+        self.exact &= ~self.problem.may_miss_a_ban((layers, self.context))
         # One call scores all the levels, so that the rules are compiled once.
         times = jnp.concatenate([jnp.full(n, t, jnp.int32) for t, n in enumerate(counts)])
         scores = jax.vmap(self._score)(_concatenate(layers[:-1]), _concatenate(expanded), times)
@@ -211,7 +191,7 @@ class _Search:
             scores + into_next_step(merges.correction),
             into_next_step(merges.node),
         )
-        report = Report(self.keeps_correlations & merges.exact.all(), merged=merges.merged.max())
+        report = Report(self.exact & merges.exact.all(), merged=merges.merged.max())
         return _Approximate(problem, report, depth, openings + merges.correction[0, :used], layers)
 
     def _merge(
@@ -246,7 +226,8 @@ class _Search:
         totals = logs.segment_logsumexp(weights + correction, node, self.width)
         parents = jax.tree.map(lambda x: jax.vmap(logs.normalise)(pick(x, choice.kept)), candidates)
         merged = lattice.share(weights + promise, moved)
-        return parents, totals, _Merge(node, correction / guide.gamma, merged, ~moved.any())
+        exact = ~moved.any() & ~problem.may_miss_a_ban(jnp.where(live[:, None], flat, 0))
+        return parents, totals, _Merge(node, correction / guide.gamma, merged, exact)
 
 
 class _Guide:

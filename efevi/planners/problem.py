@@ -1,6 +1,7 @@
 """What every planner is given, and what every planner returns."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,10 +12,11 @@ from jax import Array, lax
 
 from efevi.errors import check_memory
 from efevi.graph import edges, terms
-from efevi.graph.nodes import Step
+from efevi.graph.nodes import Potential, Step
 from efevi.graph.schedule import Schedule
 from efevi.probability import joint, logs
 from efevi.probability.joint import Axes, Block
+from efevi.probability.tables import column_probs
 
 MAX_JOINT_STATES = 2**16
 """Coupled factors with more joint states than this are predicted as separate marginals."""
@@ -65,6 +67,23 @@ class Problem:
     def reserve(self, what: str, numbers: float, fix: str) -> None:
         """Refuse, before anything is allocated, a job that needs too many floats."""
         check_memory(what, numbers * self.gamma.dtype.itemsize, fix, self.memory_limit)
+
+    def may_miss_a_ban(self, beliefs: Any) -> Array:
+        """Whether a −inf is in play while a probability is small enough to round to 0 next."""
+        nodes = [rule.node for rule in self.schedule.rules if not rule.node.epistemic]
+        bans = [jnp.min(n.table) == -jnp.inf for n in nodes if isinstance(n, Potential)]
+        routes = [table for rule in self.schedule.rules for table in rule.via]
+        tables = [*self.schedule.transitions.values(), *self.schedule.observations, *routes]
+        tables = {id(table): column_probs(table.table) for table in tables}.values()
+
+        def smallest() -> Array:
+            arrays = lax.stop_gradient(jax.tree.leaves([beliefs, list(tables)]))
+            return jnp.min(jnp.stack([jnp.min(logs.nonzero(array)) for array in arrays]))
+
+        if not bans or not tables:
+            return jnp.array(False)
+        least = math.sqrt(jnp.finfo(self.gamma.dtype).tiny)
+        return lax.cond(jnp.stack(bans).any(), lambda: smallest() < least, lambda: False)
 
     def groups(self, axes: Sequence[str]) -> tuple[tuple[Axes, ...], bool]:
         """How to split `axes` into blocks, and whether that keeps the correlations asked for."""

@@ -20,6 +20,7 @@ from efevi.model.reading import to_device
 from efevi.model.structure import position
 from efevi.planners.planner import Planner
 from efevi.planners.problem import Problem, Solution
+from efevi.planners.reach import Reach, cut_block, cut_model
 from efevi.probability.joint import Block
 from efevi.pytree import float_dtype, is_traced
 from efevi.wiring import Form, factor_graph
@@ -51,6 +52,7 @@ class Request(NamedTuple):
     steps_left: Any
     time: Any
     nodes: tuple[Node, ...]
+    reach: Reach | None
 
 
 _RANGES = {
@@ -113,15 +115,19 @@ def _as_float(leaf: Any) -> Any:
 
 def problem_of(options: Options, request: Request) -> Problem:
     factors, weights = request.model.factors, jnp.asarray(request.weights, float)
+    model, blocks = request.model, blocks_of(request.belief)
+    if request.reach is not None:
+        model = cut_model(model, request.reach)
+        blocks = [cut_block(block, request.reach) for block in blocks]
     belief = [
         Block(tuple(edges.state(factors[f].name) for f in block.axes), _as_float(block.values))
-        for block in blocks_of(request.belief)
+        for block in blocks
     ]
     steps_left = options.horizon
     if request.steps_left is not None:
         steps_left = jnp.clip(request.steps_left, 1, options.horizon).astype(jnp.int32)
     return Problem(
-        schedule=compile_schedule(graph_of(options, request)),
+        schedule=compile_schedule(graph_of(options, request._replace(model=model))),
         belief=belief,
         horizon=options.horizon,
         gamma=weights[0],

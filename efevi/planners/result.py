@@ -15,7 +15,10 @@ from efevi.graph import edges
 from efevi.graph.nodes import Potential
 from efevi.graph.schedule import Schedule, compile_schedule
 from efevi.planners import facts
+from efevi.planners.closed_loop.contingent import ContingentPlan
+from efevi.planners.closed_loop.planner import Branching
 from efevi.planners.problem import Solution
+from efevi.planners.reach import Reach, uncut
 from efevi.planners.request import Options, Request, graph_of, problem_of, solve
 from efevi.probability import joint
 
@@ -80,8 +83,19 @@ def _mean_efe(options: Options, request: Request) -> Array:
     return solve(options, request).mean_efe()
 
 
-def _contingent(options: Options, request: Request) -> Any:
-    return solve(options, request).contingent()  # type: ignore[attr-defined]
+def _contingent(options: Options, request: Request) -> ContingentPlan:
+    solution, structure = solve(options, request), request.model.structure
+    assert isinstance(solution, Branching)
+    parts = solution.contingent()
+    reach = request.reach or Reach(
+        (None,) * len(structure.factors), (None,) * len(structure.modalities)
+    )
+    states = uncut(parts.pop("states"), [f.size for f in structure.factors], reach.states)
+    columns = jnp.arange(solution.space.shape.outcomes)
+    outcomes = uncut(columns, [m.size for m in structure.modalities], reach.outcomes)
+    return ContingentPlan(
+        **parts, states=states, outcomes=jnp.stack(outcomes, 1), structure=structure
+    )
 
 
 def _terms(options: Options, request: Request, policy: Array) -> dict[str, Array]:
@@ -107,7 +121,9 @@ def _states(options: Options, request: Request, policy: Array) -> list[Array]:
     from_every_factor = options._replace(form="outcome", without=())
     names = [edges.state(factor.name) for factor in request.model.factors]
     readers = tuple(Potential(0.0, reads=(edge,), name=edge) for edge in names)
-    timeline = problem_of(from_every_factor, request._replace(nodes=readers)).replay(policy)[1]
+    timeline = problem_of(from_every_factor, request._replace(nodes=readers, reach=None)).replay(
+        policy
+    )[1]
     return [
         jax.vmap(lambda blocks, e=edge: joint.marginal(blocks, [e]).values)(timeline)
         for edge in names
@@ -230,7 +246,7 @@ class Plan:
         return self._options.form == "contingent"
 
     @cached_property
-    def contingent(self) -> Any:
+    def contingent(self) -> ContingentPlan:
         """The `ContingentPlan` of a `ClosedLoop` planner."""
         if not self.is_contingent:
             raise ValueError("Only ClosedLoop makes a contingent plan. Pass planner=ClosedLoop().")

@@ -1,0 +1,140 @@
+"""The forward pass: find the posterior beliefs that a plan can reach, and keep those that matter.
+
+While they fit the width, all are kept. Past it, a belief is ranked by how probably two policies
+reach it: the best plan so far, with some random actions, and one that knows the hidden state.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from efevi.planners import lattice
+from efevi.planners.closed_loop.space import Row, Space, gathered, map_live, unless
+from efevi.planners.problem import Problem
+from efevi.probability import logs
+from efevi.probability.tables import as_sparse, pick
+
+RANDOM_ACTIONS = 0.2
+
+
+class Lattice(NamedTuple):
+    """The decision points of each step. Axis 0 is time and axis 1 the node."""
+
+    beliefs: Row
+    count: Array
+    links: Array
+    """For each (node, action, outcome), the next node, or −1 if that belief was not kept."""
+    overflowed: Array
+    dropped: Array
+    """The share of rank on the beliefs that were not kept."""
+
+
+class Guide(NamedTuple):
+    """The two policies that rank beliefs."""
+
+    informed_actions: Array
+    """The best action in each state, were it known, shape (steps, states)."""
+    policy: Array
+    """The earlier plan's distribution over actions, shape (steps, nodes, actions)."""
+    links: Array
+    """Its next node for each (step, node, action, outcome)."""
+
+
+class _Layer(NamedTuple):
+    belief: Row
+    informed: Array
+    """The weight with which the informed policy brings each entry here."""
+    followed: Array
+    """The weight with which the earlier plan comes here."""
+    earlier_node: Array
+
+
+def search(problem: Problem, space: Space, start: Row, width: int, guide: Guide) -> Lattice:
+    """Grow the lattice from the present belief."""
+
+    def one_step(carry: tuple[_Layer, Array], step: tuple[Array, Guide]) -> tuple[Any, Lattice]:
+        (layer, count), (t, guide) = carry, step
+        following, (kept, *rest) = unless(
+            t + 1 >= problem.steps_left, lambda: _grow(space, layer, count, guide)
+        )
+        return (following, kept), Lattice(layer.belief, count, *rest)
+
+    root = _Layer(start, start.weights, jnp.ones(()), jnp.int32(0))
+    first = jax.tree.map(lambda x: jnp.zeros((width, *x.shape), x.dtype).at[0].set(x), root)
+    return lax.scan(one_step, (first, jnp.int32(1)), (problem.times, guide))[1]
+
+
+def _predicted(space: Space, node: _Layer, action: Array, guide: Guide) -> tuple[Row, Row]:
+    """A node's belief and its informed weights after an action, with each state listed once."""
+    agrees = space.at(guide.informed_actions, node.belief) == action
+    belief = space.predict(node.belief, action)
+    informed = space.predict(node.belief._replace(weights=node.informed * agrees), action)
+    owners = space.owners(belief)
+    return (
+        Row(belief.states, gathered(belief.weights, owners)),
+        Row(belief.states, gathered(informed.weights, owners)),
+    )
+
+
+def _branches(space: Space, node: _Layer, action: Array, guide: Guide) -> tuple[Any, ...]:
+    """For each outcome of an action: its chance, its two weights, and its belief's fingerprint."""
+    belief, informed = _predicted(space, node, action, guide)
+    chances = space.chances(belief)
+    table = space.emitted(belief)
+    entries = as_sparse(table)
+    posterior = entries.probs * belief.weights / pick(logs.nonzero(chances), entries.indices)
+    keys = tuple(
+        key.sum(1)
+        if entries is not table
+        else jnp.zeros(len(chances), key.dtype).at[entries.indices].add(key)
+        for key in lattice.fingerprints(belief.states, posterior)
+    )
+    planned = guide.policy[node.earlier_node, action]
+    taken = (1 - RANDOM_ACTIONS) * planned + RANDOM_ACTIONS / space.num_actions
+    return chances, space.chances(informed), node.followed * taken * chances, keys
+
+
+def _grow(
+    space: Space, layer: _Layer, count: Array, guide: Guide
+) -> tuple[_Layer, tuple[Array, ...]]:
+    width, actions, outcomes = len(layer.followed), space.num_actions, space.shape.outcomes
+
+    def expand(node: _Layer) -> tuple[Any, ...]:
+        return space.states.over_actions(lambda u: _branches(space, node, u, guide))
+
+    chances, informed, followed, keys = jax.tree.map(jnp.ravel, map_live(expand, layer, count))
+    number = jnp.arange(len(chances), dtype=jnp.int32)
+    live = (chances > 0) & (number < count * actions * outcomes)
+    twin = lattice.first_twins(keys, live)
+    weights = logs.normalise(jnp.where(live, jnp.stack([informed, followed]), 0), 1).T
+    totals = jax.ops.segment_sum(weights, twin, len(twin))
+    rank = totals.sum(1)
+    choice = lattice.select(twin, live, rank, width)
+
+    # Of equal beliefs, the heaviest passes on its place under the two policies.
+    own = jnp.where(live & (choice.node >= 0), weights.sum(1), -1)
+    heaviest = own == pick(jax.ops.segment_max(own, choice.node, width), choice.node)
+    sources = jax.ops.segment_min(jnp.where(heaviest, number, len(twin)), choice.node, width)
+    sources = jnp.minimum(sources, len(twin) - 1)
+
+    def materialise(inputs: tuple[Array, Array]) -> _Layer:
+        source, total = inputs
+        parent, action, outcome = jnp.unravel_index(source, (width, actions, outcomes))
+        node = jax.tree.map(lambda part: pick(part, parent), layer)
+        belief, informed = (
+            space.conditioned(row, outcome) for row in _predicted(space, node, action, guide)
+        )
+        belief, informed = space.shortened(belief), space.shortened(informed, belief.weights)
+        return _Layer(
+            Row(belief.states, logs.normalise(belief.weights)),
+            total[0] * logs.normalise(informed.weights),
+            total[1],
+            guide.links[node.earlier_node, action, outcome],
+        )
+
+    following = map_live(materialise, (sources, pick(totals, choice.kept)), choice.count)
+    links = jnp.where(live, choice.node, -1).reshape(width, actions, outcomes)
+    dropped = jnp.sum(jnp.where(choice.node < 0, logs.normalise(rank), 0))
+    return following, (choice.count, links, choice.overflowed, dropped)

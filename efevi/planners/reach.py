@@ -1,0 +1,163 @@
+"""Cut a large sparse model down to the states that a belief can reach within the horizon.
+
+The host finds the states, and compiled code makes the cut, so the model is never copied.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from efevi.model.belief import AnyBelief
+from efevi.model.model import Model
+from efevi.model.structure import Variable
+from efevi.planners import facts
+from efevi.probability.joint import Block
+from efevi.probability.tables import Sparse, pick, rearrange
+from efevi.pytree import is_traced
+
+LARGE = 2048
+"""A factor or modality with more values than this is worth cutting."""
+
+
+class Reach(NamedTuple):
+    """The values kept of each factor and modality, padded with −1. None keeps them all."""
+
+    states: tuple[Any, ...]
+    outcomes: tuple[Any, ...]
+
+
+def _is_cuttable(table: Any) -> bool:
+    return isinstance(table, Sparse) and table.size > LARGE and not is_traced(table)
+
+
+@facts.remembered
+def _cuttable_factors(model: Model) -> list[int]:
+    if model.pA is not None or model.pB is not None:
+        return []
+    return [f for f, b in enumerate(model.B) if _is_cuttable(b) and model.B_dependencies[f] == (f,)]
+
+
+def find_reach(model: Model, belief: AnyBelief, steps: int) -> Reach | None:
+    """What `steps` actions can reach, or None if that is hidden or would not cut much."""
+    factors = _cuttable_factors(model)
+    if not factors or is_traced(belief):
+        return None
+    states: list[Any] = [None] * len(model.B)
+    for axes, allowed in facts.possible(belief):
+        for f in set(axes) & set(factors):
+            start = allowed.any(tuple(place for place, other in enumerate(axes) if other != f))
+            states[f] = _padded(_spread(model.B[f], start, steps))
+    if all(kept is None for kept in states):
+        return None
+    outcomes = [
+        _padded(_emitted(table, [states[f] for f in parents])) if _is_cuttable(table) else None
+        for table, parents in zip(model.A, model.A_dependencies, strict=True)
+    ]
+    return Reach(tuple(states), tuple(outcomes))
+
+
+def _spread(table: Any, start: np.ndarray, steps: int) -> np.ndarray:
+    indices, probs = np.asarray(table.indices), np.asarray(table.probs)
+    seen, frontier = start.copy(), np.flatnonzero(start)
+    for _ in range(steps):
+        reached = indices[:, frontier][probs[:, frontier] > 0]
+        frontier = np.unique(reached[~seen[reached]])
+        if not frontier.size:
+            break
+        seen[frontier] = True
+    return seen
+
+
+def _emitted(table: Any, kept: Sequence[Any]) -> np.ndarray:
+    indices, probs = np.asarray(table.indices), np.asarray(table.probs)
+    for axis, states in enumerate(kept, 1):
+        if states is not None:
+            indices, probs = (part.take(states[states >= 0], axis) for part in (indices, probs))
+    seen = np.zeros(table.size, bool)
+    seen[indices[probs > 0]] = True
+    return seen
+
+
+def _padded(seen: np.ndarray) -> np.ndarray | None:
+    """The values seen, in one of a few lengths, so that few shapes are ever compiled."""
+    values = np.flatnonzero(seen).astype(np.int32)
+    length = facts.rounded_up(max(len(values), LARGE // 2))
+    if 2 * length > len(seen):
+        return None
+    return np.pad(values, (0, length - len(values)), constant_values=-1)
+
+
+def _cut(array: Array, kept: Sequence[Any], first_axis: int = 0) -> Array:
+    """Keep some values along several axes. Padding repeats the first value."""
+    for axis, values in enumerate(kept, first_axis):
+        if values is not None:
+            array = pick(array, jnp.where(values < 0, values[0], values), axis)
+    return array
+
+
+def _cut_table(table: Any, drawn: Any, parents: Sequence[Any]) -> Any:
+    table = rearrange(table, lambda part: _cut(part, parents, 1))
+    if drawn is None:
+        return table
+    # Values that were cut can follow only the last step, so any number will do for them.
+    places = jnp.where(drawn < 0, table.size, drawn)
+    numbers = (
+        jnp.zeros(table.size, jnp.int32)
+        .at[places]
+        .set(jnp.arange(len(drawn), dtype=jnp.int32), mode="drop")
+    )
+    return Sparse(pick(numbers, table.indices), table.probs, len(drawn))
+
+
+def cut_model(model: Model, reach: Reach) -> Model:
+    """The model on the values kept. Its prior is left as it was, since plans do not read it."""
+    structure = model.structure
+
+    def of(factors: Sequence[int]) -> list[Any]:
+        return [reach.states[f] for f in factors]
+
+    def resized(named: Sequence[Variable], kept: Sequence[Any]) -> tuple[Variable, ...]:
+        pairs = zip(named, kept, strict=True)
+        return tuple(v if values is None else Variable(v.name, len(values)) for v, values in pairs)
+
+    return model.with_tables(
+        A=tuple(map(_cut_table, model.A, reach.outcomes, map(of, model.A_dependencies))),
+        B=tuple(map(_cut_table, model.B, reach.states, map(of, model.B_dependencies))),
+        C=model.C
+        and tuple(
+            None if c is None else _cut(c, [kept], c.ndim - 1)
+            for c, kept in zip(model.C, reach.outcomes, strict=True)
+        ),
+        goal=jax.tree.map(lambda goal: _cut(goal, of(structure.goal_dependencies)), model.goal),
+        action_mask=jax.tree.map(
+            lambda m: _cut(m, of(structure.mask_dependencies)), model.action_mask
+        ),
+        structure=dataclasses.replace(
+            structure,
+            factors=resized(structure.factors, reach.states),
+            modalities=resized(structure.modalities, reach.outcomes),
+        ),
+    )
+
+
+def cut_block(block: Block, reach: Reach) -> Block:
+    """A block of a belief on the states kept, with no weight on the padding."""
+    values = _cut(block.values, [reach.states[f] for f in block.axes])
+    for f in block.axes:
+        if reach.states[f] is not None:
+            values *= Block((f,), reach.states[f] >= 0).aligned(block.axes)
+    return Block(block.axes, values)
+
+
+def uncut(joint: Array, sizes: Sequence[int], kept: Sequence[Any]) -> tuple[Array, ...]:
+    """Split joint numbers of a cut model into each variable's value in the whole one."""
+    shape = [
+        size if values is None else len(values) for size, values in zip(sizes, kept, strict=True)
+    ]
+    parts = zip(jnp.unravel_index(joint, shape), kept, strict=True)
+    return tuple(part if values is None else jnp.maximum(values, 0)[part] for part, values in parts)

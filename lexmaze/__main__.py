@@ -1,0 +1,3 @@
+from lexmaze.cli import main
+
+main()

@@ -1,0 +1,20 @@
+import os
+
+import jax
+import pytest
+
+os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_compile_cache(tmp_path_factory):
+    """Commands under test must not write to the user's cache folder."""
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("jax")))
+    jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
