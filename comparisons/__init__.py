@@ -1,0 +1,1 @@
+"""Checks and benchmarks against pymdp. Run `python -m comparisons --help` from a clone."""

@@ -1,0 +1,1 @@
+"""Timings of efevi beside jitted pymdp, in the same run."""
