@@ -5,6 +5,7 @@ gate and commits to one. A command names its destination, and does nothing unles
 """
 
 import functools
+import numbers
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ TARGET, HINT, ANSWER = (COMMANDS.index(name) for name in ("target", "hint", "ans
 INITIAL_COUNTS = np.array([[0.05, 0.05], [2.4, 1.6], [1.6, 2.4]])
 """The study's Dirichlet counts over (hint shown, intended reading)."""
 
-_LINKS = [{"target", "hint"}, {"target", "answer"}, {"answer", "R1"}, {"answer", "R2"}]
+LINKS = [{"target", "hint"}, {"target", "answer"}, {"answer", "R1"}, {"answer", "R2"}]
 _AGAIN = " again"
 """Marks the stages of `one-hint` that follow the hint, so that a second visit can be silent."""
 
@@ -31,7 +32,7 @@ def _next_stage(variant: str, stage: str, command: str) -> str:
     place = stage.removesuffix(_AGAIN)
     if variant != "continuing" and place in (*READINGS, "end"):
         return "end"
-    reached = command if {place, command} in _LINKS else place
+    reached = command if {place, command} in LINKS else place
     has_had_hint = variant == "one-hint" and (stage == "hint" or stage != place)
     return reached + _AGAIN if has_had_hint and reached not in READINGS else reached
 
@@ -92,6 +93,9 @@ def lexical_model(
     """
     if validity is not None and counts is not None:
         raise ValueError("Give validity or counts, not both.")
+    for name, chance in {"validity": validity, "prior": prior}.items():
+        if isinstance(chance, numbers.Real) and not 0 <= float(chance) <= 1:
+            raise ValueError(f"{name} must be a probability from 0 to 1, not {chance}.")
     skeleton = _skeleton(variant)
     stages = skeleton.factors[0].size
     at_hint = (np.arange(stages) == HINT)[:, None]
