@@ -1,0 +1,179 @@
+"""The likelihood of participants' choices, with their own hints and feedback replayed."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from lexmaze.fitting.choices import (
+    NO_DATA,
+    Trials,
+    Values,
+    Worth,
+    choice_probs,
+    lessons,
+    log_probability,
+    worth_of,
+)
+from lexmaze.fitting.columns import CONDITIONS
+from lexmaze.fitting.files import read_trials
+from lexmaze.fitting.parameters import LEARNING, free_in, from_scales, with_defaults
+from lexmaze.maze import READINGS, VARIANTS
+
+CHUNK = 128
+"""Trials are scored this many at a time, so that every size of study shares one compilation."""
+
+
+def replay(table: pd.DataFrame) -> Trials:
+    """The arrays that `log_likelihood` reads, in the row order of ``read_trials(table)``.
+
+    Each trial carries what its participant has seen so far of its type of cue. As in the study, a
+    trial teaches only if it has both a hint and feedback.
+    """
+    return replay_checked(read_trials(table))
+
+
+def replay_checked(table: pd.DataFrame) -> Trials:
+    hint, response, intended = (reading_codes(table[n]) for n in ("hint", "response", "intended"))
+    teaches = (hint != NO_DATA) & (response != NO_DATA) & (intended != NO_DATA)
+    taught = lessons()[hint, intended] * teaches[:, None, None]
+    experience = np.zeros_like(taught)
+    for rows in table.groupby(["participant", "cue"]).indices.values():
+        experience[rows[1:]] = taught[rows[:-1]].cumsum(0)
+    asked = table["asked"].fillna(NO_DATA).to_numpy(int)
+    conditions = {name: table[name].to_numpy(float) for name in CONDITIONS}
+    return Trials(**conditions, asked=asked, hint=hint, response=response, experience=experience)
+
+
+def reading_codes(column: pd.Series) -> np.ndarray:
+    return pd.Index(READINGS).get_indexer(column)
+
+
+def log_likelihood(
+    parameters: Mapping[str, Any], trials: Trials, model: str = "efe", variant: str = "one-hint"
+) -> Array:
+    """The log-probability of each trial's button presses. Works under `jit`, `vmap` and `grad`.
+
+    Parameters
+    ----------
+    parameters : dict
+        By name, one number or one per trial. Those left out take their typical values.
+    trials : Trials
+        From `replay`.
+    model : "efe", "no-info" or "voi"
+    variant : str
+        The maze in which the open-loop models plan.
+
+    Returns
+    -------
+    array, shape (trials,)
+    """
+    values = with_defaults(parameters, model)
+    return log_probabilities(maze_of(model, variant), values, trials, None)
+
+
+def maze_of(model: str, variant: str) -> str | None:
+    """The variant in which a model plans, or None for the closed-loop model."""
+    if variant not in VARIANTS:
+        raise ValueError(f"variant must be one of {', '.join(VARIANTS)}, not {variant!r}.")
+    return None if model == "voi" else variant
+
+
+@partial(jax.jit, static_argnums=0)
+def log_probabilities(
+    maze: str | None, values: Values, trials: Trials, worth: Worth | None
+) -> Array:
+    def one(values: Values, trial: Trials, worth: Worth | None) -> Array:
+        worth = worth or worth_of(values, trial, maze is None)
+        return log_probability(choice_probs(values, trial, worth, maze), trial)
+
+    values = {name: jnp.asarray(value, float) for name, value in values.items()}
+    axes = {name: 0 if value.ndim else None for name, value in values.items()}
+    return jax.vmap(one, (axes, 0, 0))(values, trials, worth)
+
+
+def take(arrays: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda array: array[rows], arrays)
+
+
+def in_chunks(function: Callable[..., Any], values: Values, trials: Trials, *more: Any) -> Any:
+    """Run a compiled function of `CHUNK` trials on any number of them, in double precision."""
+    count = len(trials.prior)
+    values = {name: np.full(count, value, float) for name, value in values.items()}
+    padded = np.arange(count + -count % CHUNK).reshape(-1, CHUNK) % count
+    with jax.enable_x64(True):
+        parts = [function(*take((values, trials, *more), rows)) for rows in padded]
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
+
+
+@partial(jax.jit, static_argnums=0)
+def _worth(closed_loop: bool, values: Values, trials: Trials) -> Worth:
+    return jax.vmap(partial(worth_of, closed_loop=closed_loop))(values, trials)
+
+
+def worth_in(values: Values, trials: Trials, closed_loop: bool) -> Worth:
+    """`worth_of` for many trials."""
+    return in_chunks(partial(_worth, closed_loop), values, trials)
+
+
+class Prediction(NamedTuple):
+    """By trial. Each `_slope` adds an axis, for the free parameters on their fitted scales."""
+
+    probs: Any
+    log_likelihood: Any
+    probs_slope: Any
+    log_likelihood_slope: Any
+    worth: Worth
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _predict(maze: str | None, free: tuple[str, ...], *inputs: Any) -> Prediction:
+    def one(values: Values, trial: Trials, point: Array, known: Worth | None) -> Prediction:
+        def at(point: Array) -> tuple[Any, Any]:
+            varied = {**values, **from_scales(free, point)}
+            worth = known or worth_of(varied, trial, maze is None)
+            probs = choice_probs(varied, trial, worth, maze)
+            results = probs, log_probability(probs, trial)
+            return results, (results, worth)
+
+        slopes, (results, worth) = jax.jacfwd(at, has_aux=True)(point)
+        return Prediction._make((*results, *slopes, worth))
+
+    return jax.vmap(one)(*inputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rival:
+    """A model as it is fitted: its free parameters, and `values` for the rest."""
+
+    model: str
+    maze: str | None
+    free: tuple[str, ...]
+    values: Values
+
+    @classmethod
+    def of(
+        cls, model: str, variant: str, free: Sequence[str] | None, fixed: Mapping[str, float] | None
+    ) -> "Rival":
+        names = free_in(model, free, fixed or {})
+        return cls(model, maze_of(model, variant), names, with_defaults(fixed or {}, model))
+
+    @property
+    def fits_learning(self) -> bool:
+        """If not, `Worth` is the same at every point and is computed once."""
+        return any(name in LEARNING for name in self.free)
+
+    def values_at(self, point: Any) -> Values:
+        return {**self.values, **from_scales(self.free, point)}
+
+    def predict(self, point: np.ndarray, trials: Trials, worth: Worth | None) -> Prediction:
+        """`point` holds the free parameters on their scales, for all trials or for each."""
+        points = np.broadcast_to(point, (len(trials.prior), len(self.free)))
+        function = partial(_predict, self.maze, self.free)
+        return in_chunks(function, self.values, trials, points, worth)

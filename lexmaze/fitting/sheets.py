@@ -1,0 +1,172 @@
+"""Spreadsheet files as rows of text, and back. Nothing here knows about the task."""
+
+import csv
+import dataclasses
+import io
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NoReturn
+
+import pandas as pd
+
+MISSING = frozenset({"", "None", "null", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL"})
+_DELIMITERS = ",;\t"
+_HEADER_WITHIN = 30
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069\ufeff]")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+_DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+")
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
+
+def clean(text: str) -> str:
+    """Drop direction marks and outer spaces. Diacritics stay, in their canonical order."""
+    return unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).strip()
+
+
+def label(text: str) -> str:
+    """A cell as a name, in which 3.0 is 3."""
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
+
+
+def key(header: str) -> str:
+    """A header without its letter case and punctuation."""
+    return re.sub(r"[\W_]", "", header.casefold())
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """A value that is not missing, and where it stands."""
+
+    text: str
+    sheet: "Sheet"
+    row: int
+    column: int
+
+    @property
+    def place(self) -> str:
+        return f"{self.sheet.name}, row {self.row}, column {self.sheet.header[self.column]!r}"
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise ValueError(f"{self.place}: {reason}")
+
+    def number(self, low: float = -math.inf, high: float = math.inf) -> float:
+        text = self.text.replace("−", "-")
+        grouped = _THOUSANDS.fullmatch(text)
+        if grouped and grouped[1] != self.sheet.decimal_mark:
+            self.refuse(
+                f"{self.text!r} could be a decimal or thousands. Write it without a separator, "
+                "or with a fourth decimal."
+            )
+        try:
+            value = float(text.removesuffix("%").replace(",", "."))
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value):
+            self.refuse(f"{self.text!r} is not a number.")
+        value /= 100 if text.endswith("%") else 1
+        if not low <= value <= high:
+            self.refuse(f"{self.text!r} must lie between {low:g} and {high:g}.")
+        return value
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sheet:
+    """A header, and the rows under it by the numbers that a spreadsheet gives them."""
+
+    name: str
+    header: Sequence[str]
+    rows: Mapping[int, Sequence[str]]
+
+    def cell(self, row: int, column: int) -> Cell | None:
+        text = self.rows[row][column]
+        return None if text in MISSING else Cell(text, self, row, column)
+
+    def find(self, names: Collection[str]) -> int | None:
+        """The one column that has any of these names."""
+        keys = {key(name) for name in names}
+        exact = [place for place, name in enumerate(self.header) if name in names]
+        found = [place for place, name in enumerate(self.header) if key(name) in keys]
+        found = exact if exact and len(names) == 1 else found
+        if len(found) > 1:
+            first, second = (self.header[place] for place in found[:2])
+            raise ValueError(
+                f"{self.name}: columns {first!r} and {second!r} could hold the same thing. "
+                "Rename one, or choose with --column."
+            )
+        return found[0] if found else None
+
+    @cached_property
+    def decimal_mark(self) -> str:
+        """A comma if any number in the sheet can only be read with a decimal comma."""
+        cells = (text for row in self.rows.values() for text in row)
+        settled = (_DECIMAL_COMMA.fullmatch(t) and not _THOUSANDS.fullmatch(t) for t in cells)
+        return "," if any(settled) else "."
+
+
+def read_sheet(
+    source: str | Path | pd.DataFrame, is_known: Callable[[str], bool], encoding: str = "utf-8"
+) -> Sheet:
+    """Read a delimited file. Its header is the early row with the most known column names."""
+    if isinstance(source, pd.DataFrame):
+        name, text = "The table", source.to_csv(index=False)
+    else:
+        name, text = str(source), _read_text(Path(source), encoding)
+    head = text.splitlines()[:_HEADER_WITHIN]
+
+    def known_in(line: str, delimiter: str) -> int:
+        return sum(is_known(cell) for cell in line.split(delimiter))
+
+    delimiter = max(_DELIMITERS, key=lambda d: max((known_in(t, d) for t in head), default=0))
+    try:
+        lines = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+        rows = [[clean(cell) for cell in line] for line in lines]
+    except csv.Error as error:
+        raise ValueError(f"{name}, line {lines.line_num}: this is not CSV ({error}).") from None
+    if not any(map(any, rows)):
+        raise ValueError(f"{name} is empty.")
+    top = max(
+        range(min(len(rows), _HEADER_WITHIN)),
+        key=lambda place: (sum(map(is_known, rows[place])), any(rows[place])),
+    )
+    return Sheet(name, rows[top], _rows_under(name, rows, top))
+
+
+def _read_text(path: Path, encoding: str) -> str:
+    try:
+        return path.read_text(encoding).removeprefix("\ufeff")
+    except UnicodeError:
+        raise ValueError(
+            f"{path} is not {encoding} text. Save it as CSV UTF-8, or give --encoding."
+        ) from None
+    except LookupError:
+        raise ValueError(f"There is no encoding {encoding!r}.") from None
+
+
+def _rows_under(name: str, rows: list[list[str]], top: int) -> dict[int, Sequence[str]]:
+    header, kept = rows[top], {}
+    for number, row in enumerate(rows[top + 1 :], top + 2):
+        if any(row[len(header) :]):
+            raise ValueError(
+                f"{name}, row {number}, column {len(header) + 1}: the header has only "
+                f"{len(header)} columns. Put quotes around any value that holds the separator."
+            )
+        if any(row) and row != header:
+            kept[number] = row + [""] * (len(header) - len(row))
+    return dict(kept)
+
+
+def write_sheet(table: pd.DataFrame, path: str | Path) -> None:
+    """Write CSV in which a spreadsheet runs no text as a formula, and shows Arabic as Arabic."""
+
+    def as_text(value: object) -> object:
+        return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA) else value
+
+    text = table.select_dtypes(exclude=["number", "bool"])
+    safe = table.assign(**{name: text[name].map(as_text) for name in text})
+    # Excel reads UTF-8 only after a byte-order mark, which some other readers trip over.
+    written = safe.to_csv(index=False, float_format="%.8g", lineterminator="\n")
+    Path(path).write_text(written, "utf-8" if written.isascii() else "utf-8-sig")

@@ -1,0 +1,142 @@
+"""Simulated participants, who choose with the probabilities that the likelihood uses."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from lexmaze.fitting.choices import NO_DATA, Trials, lessons
+from lexmaze.fitting.columns import CONDITIONS
+from lexmaze.fitting.designs import read_design
+from lexmaze.fitting.likelihood import Rival, worth_in
+from lexmaze.fitting.parameters import PARAMETERS, with_defaults
+from lexmaze.maze import INITIAL_COUNTS, READINGS
+
+MAX_TRIALS = 2_000_000
+
+
+def check_count(name: str, value: int, least: int) -> None:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def simulate(
+    participants: int = 40,
+    trials: int = 120,
+    *,
+    seed: int = 0,
+    model: str = "efe",
+    design: str | Path | pd.DataFrame | None = None,
+    variant: str = "one-hint",
+    free: Sequence[str] | None = None,
+    fixed: Mapping[str, float] | None = None,
+    centres: Mapping[str, float] | None = None,
+    progress: bool = False,
+) -> pd.DataFrame:
+    """Simulate an experiment, in the format that `fit` reads.
+
+    Parameters
+    ----------
+    participants, trials, seed : int
+    model : "efe", "no-info" or "voi"
+    design : path or DataFrame, optional
+        The conditions, which each participant meets equally often, in an order of their own.
+    variant, free, fixed
+        As for `fit`. The free parameters differ between participants.
+    centres : dict, optional
+        The median of a free parameter, in place of its typical value.
+    progress : bool
+
+    Returns
+    -------
+    DataFrame
+        One row per trial. The columns that start with ``true_`` hold what generated it.
+    """
+    check_count("participants", participants, 1)
+    check_count("trials", trials, 1)
+    check_count("seed", seed, 0)
+    if participants * trials > MAX_TRIALS:
+        raise ValueError(f"{participants * trials:,} trials are past the limit of {MAX_TRIALS:,}.")
+    rival, conditions = Rival.of(model, variant, free, fixed), read_design(design)
+    random = np.random.default_rng(seed)
+    points = _draw_people(rival, centres or {}, participants, random)
+    table = _schedule(conditions, participants, trials, random)
+    events = _play(rival, points, table, random, progress)
+
+    table["asked"] = events.pop("asked")
+    for name, codes in events.items():
+        table[name] = pd.Categorical.from_codes(codes, READINGS).astype("string")
+    truth = rival.values_at(points.repeat(trials, 0))
+    table["true_validity"] = table.pop("validity")
+    return table.assign(true_model=model, **{f"true_{name}": truth[name] for name in rival.free})
+
+
+def _draw_people(
+    rival: Rival, centres: Mapping[str, float], count: int, random: np.random.Generator
+) -> np.ndarray:
+    medians = with_defaults(centres, "efe")
+    with np.errstate(divide="ignore"):
+        means = {name: PARAMETERS[name].to_scale(np.float64(medians[name])) for name in rival.free}
+    for name in centres:
+        if name not in rival.free and (name != "curiosity" or rival.model == "efe"):
+            raise ValueError(f"{name} is not free, so it has no centre. Fix it instead.")
+        if not np.isfinite(means.get(name, 0)):
+            raise ValueError(f"{name} cannot vary around {centres[name]}. Fix it instead.")
+    spreads = [PARAMETERS[name].simulated_spread for name in rival.free]
+    return random.normal(list(means.values()), spreads, (count, len(rival.free)))
+
+
+def _schedule(
+    conditions: pd.DataFrame, participants: int, trials: int, random: np.random.Generator
+) -> pd.DataFrame:
+    def order() -> np.ndarray:
+        return random.permutation(np.resize(random.permutation(len(conditions)), trials))
+
+    rows = np.concatenate([order() for _ in range(participants)])
+    table = conditions.iloc[rows].reset_index(drop=True)
+    names = [f"sim{number:0{len(str(participants))}}" for number in range(1, participants + 1)]
+    table.insert(0, "participant", np.repeat(names, trials))
+    table.insert(1, "trial", np.tile(np.arange(1, trials + 1), participants))
+    return table
+
+
+def _play(
+    rival: Rival,
+    points: np.ndarray,
+    table: pd.DataFrame,
+    random: np.random.Generator,
+    progress: bool,
+) -> dict[str, np.ndarray]:
+    """Run everybody's first trial, then everybody's second, and so on."""
+    people, values = np.arange(len(points)), rival.values_at(points)
+    cues = pd.factorize(table["cue"])[0]
+    experience = np.zeros((len(people), cues.max() + 1, *INITIAL_COUNTS.shape))
+    conditions = {name: table[name].to_numpy(float) for name in CONDITIONS}
+
+    def draw(chance: np.ndarray) -> np.ndarray:
+        return (random.random(len(chance)) < chance).astype(int)
+
+    def press(trials: Trials, button: int) -> np.ndarray:
+        worth = worth_in(values, trials, closed_loop=rival.maze is None and button == 0)
+        return draw(rival.predict(points, trials, worth).probs[:, button, 1])
+
+    intended = draw(1 - conditions["prior"])
+    on_offer = np.where(draw(table["validity"].to_numpy()), intended, 1 - intended)
+    asked, hint, response = np.full((3, len(table)), NO_DATA)
+    steps = np.arange(len(table)).reshape(len(people), -1).T
+    for rows in tqdm(steps, "Simulating", unit="trial", disable=not progress, leave=False):
+        trials = Trials(
+            **{name: column[rows] for name, column in conditions.items()},
+            asked=asked[rows],
+            hint=hint[rows],
+            response=response[rows],
+            experience=experience[people, cues[rows]],
+        )
+        asked[rows] = press(trials, 0)
+        hint[rows] = np.where(asked[rows], on_offer[rows], NO_DATA)
+        response[rows] = press(trials._replace(hint=hint[rows]), 1)
+        taught = lessons()[on_offer[rows], intended[rows]]
+        experience[people, cues[rows]] += asked[rows, None, None] * taught
+    return {"asked": asked, "hint": hint, "response": response, "intended": intended}
