@@ -1,11 +1,16 @@
 """Active inference planning by message passing, at a cost linear in the horizon."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from efevi import tasks
 from efevi.agent import Agent, AgentState
 from efevi.compile_cache import enable_compile_cache
 from efevi.environment import Environment, Percept, Simulator
 from efevi.errors import NoPlanError, Status
 from efevi.filtering import update
 from efevi.graph.nodes import Node, Potential, Step
+from efevi.gym import GymEnvironment
 from efevi.learning import Learning, learn
 from efevi.model.belief import Belief
 from efevi.model.builders import from_functions, from_rules
@@ -20,7 +25,12 @@ from efevi.planners.vmp import VMP
 from efevi.probability.tables import Sparse
 from efevi.rollouts.batch import Rollout, rollout
 from efevi.rollouts.episodes import Episode, run_episodes
+from efevi.rollouts.presets import run_task
+from efevi.rollouts.scores import Scores, score_episodes
 from efevi.rollouts.trial import Trajectory
+
+if TYPE_CHECKING:
+    from efevi import interop, plots  # noqa: F401
 
 __version__ = "0.1.0"
 __all__ = [
@@ -55,4 +65,16 @@ __all__ = [
     "rollout",
     "run_episodes",
     "update",
+    "GymEnvironment",
+    "run_task",
+    "Scores",
+    "score_episodes",
+    "tasks",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Load the modules that need pymdp or Matplotlib only when they are used."""
+    if name in ("interop", "plots"):
+        return importlib.import_module(f"efevi.{name}")
+    raise AttributeError(f"module 'efevi' has no attribute {name!r}")

@@ -91,7 +91,7 @@ def best_column(scores: Array) -> Array:
     mask = 2 ** (count - 1).bit_length() - 1
     bits = lax.bitcast_convert_type(lax.stop_gradient(scores).astype(jnp.float32), jnp.int32)
     ordered = jnp.where(bits < 0, ~bits ^ np.int32(-(2**31)), bits)
-    packed = ordered | mask ^ jnp.arange(count, dtype=jnp.int32)
+    packed = (ordered & ~mask) | (mask ^ jnp.arange(count, dtype=jnp.int32))
     return mask ^ (jnp.max(packed, -1) & mask)
 
 

@@ -61,16 +61,16 @@ def rewards(problem: Problem, space: Space, rules: Sequence[Rule], t: Array) -> 
     return problem.weigh(t, on_action), problem.weigh(t, on_state)
 
 
-def back_up(problem: Problem, space: Space, found: Lattice, soft: bool) -> Decisions:
-    """Sweep from the last step to the first."""
+def back_up(problem: Problem, space: Space, found: Lattice, soft: bool) -> tuple[Decisions, Array]:
+    """Sweep from the last step to the first. Also returns each step's `_merit`."""
 
-    def one_step(ahead: _Ahead, step: tuple[Array, Lattice, Any]) -> tuple[_Ahead, Decisions]:
+    def one_step(ahead: _Ahead, step: tuple[Array, Lattice, Any]) -> tuple[_Ahead, Any]:
         t, layer, priors = step
-        vectors, bonus, decisions = unless(
+        (vectors, bonus, decisions), merit = unless(
             t >= problem.steps_left,
             lambda: _Step(problem, space, soft, t, ahead, priors).run(layer),
         )
-        return _Ahead(vectors, bonus, layer.beliefs, layer.count), decisions
+        return _Ahead(vectors, bonus, layer.beliefs, layer.count), (decisions, merit)
 
     width = found.links.shape[1]
     beliefs = jax.tree.map(lambda part: jnp.zeros_like(part[0]), found.beliefs)
@@ -90,23 +90,25 @@ class _Step:
         linear, self.bonus_rules = split_rules(problem)
         self.on_action, self.on_state = rewards(problem, space, linear, t)
 
-    def run(self, layer: Lattice) -> tuple[Array, Array, Decisions]:
-        links = self._complete(layer)
-        return map_live(lambda node: self._decide(*node), (layer.beliefs, links), layer.count)
+    def run(self, layer: Lattice) -> tuple[tuple[Array, Array, Decisions], Array]:
+        merit = self._merit()
+        nodes = (layer.beliefs, self._complete(layer, merit))
+        return map_live(lambda node: self._decide(*node), nodes, layer.count), merit
 
-    def _complete(self, layer: Lattice) -> Array:
-        """Link each outcome whose belief was not kept to the node that suits it best."""
+    def _merit(self) -> Array:
+        """A (states, next nodes) table. The node to follow is the best in a belief's product with it."""
         space, ahead = self.space, lax.stop_gradient(self.ahead)
-        in_use = jnp.arange(len(ahead.bonus)) < ahead.count
+        merit = ahead.vectors
         if self.bonus_rules:
             dense = jax.vmap(lambda row: space.block(row).values.reshape(-1))(ahead.beliefs)
             merit = dense / logs.nonzero(jnp.linalg.norm(dense, axis=1, keepdims=True))
-        else:
-            merit = jnp.maximum(ahead.vectors, WORST)
-        merit = merit.T
+        return jnp.where(
+            jnp.arange(len(merit)) < ahead.count, jnp.maximum(merit.T, WORST), 2 * WORST
+        )
 
-        def best(totals: Array) -> Array:
-            return lattice.best_column(jnp.where(in_use, totals, -jnp.inf))
+    def _complete(self, layer: Lattice, merit: Array) -> Array:
+        """Link each outcome whose belief was not kept to the node that suits it best."""
+        space, best = self.space, lattice.best_column
 
         def own_best(belief: Row) -> Array:
             def after(action: Array) -> Array:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -140,39 +141,40 @@ def _rounds(
     """Search and back up, again and again under the last plan, and keep the best round."""
     informed = lax.stop_gradient(_informed_actions(problem, space))
 
-    def one_round(policy: Array, links: Array) -> _Round:
-        frozen = _frozen(space)
-        guide = lax.stop_gradient(Guide(informed, policy, links))
-        found = search(problem, frozen, lax.stop_gradient(start), width, guide)
+    def one_round(policy: Array, merit: Array | None, number: Array) -> tuple[_Round, Array]:
+        keys = jax.random.split(jax.random.key(number), problem.horizon)
+        guide = Guide(informed, *lax.stop_gradient((policy, merit)), keys)
+        found = search(problem, _frozen(space), lax.stop_gradient(start), width, guide)
         # The root keeps its own weights, through which the gradient in the belief flows.
         beliefs = found.beliefs._replace(weights=found.beliefs.weights.at[0, 0].set(start.weights))
         found = found._replace(beliefs=beliefs)
-        return _Round(found, back_up(problem, space, found, soft))
+        decisions, merit = back_up(problem, space, found, soft)
+        return _Round(found, decisions), merit
 
-    steps, actions = problem.horizon, problem.num_actions
-    policy = jnp.zeros((steps, width, actions))
-    links = jnp.zeros((steps, width, actions, space.shape.outcomes), jnp.int32)
+    no_plan = jnp.zeros((problem.horizon, width, problem.num_actions))
     if rounds == 1:
-        return one_round(policy, links)
+        return one_round(no_plan, None, jnp.int32(0))[0]
+    # Only the value of a plan that can be followed is a bound by which to compare rounds.
+    compare = not soft and not split_rules(problem)[1]
 
-    def improve(carry: tuple[_Round, Any], number: Array) -> tuple[tuple[_Round, Any], None]:
-        best, earlier = carry
-        settled = (number > 0) & ~best.found.overflowed.any()
-
-        def run() -> tuple[_Round, Any]:
-            new = compiled(*earlier)
-            values = [r.decisions.values[0, 0].max() for r in (new, best)]
-            better = (
-                (number == 0) | (values[0] >= values[1]) | bool(soft or split_rules(problem)[1])
+    def improve(best: _Round, earlier: Any, number: Array) -> tuple[_Round, Any]:
+        new, merit = compiled(*earlier, number)
+        if compare:
+            worse = (number > 0) & (
+                new.decisions.values[0, 0].max() < best.decisions.values[0, 0].max()
             )
-            kept = jax.tree.map(lambda a, b: jnp.where(better, a, b), new, best)
-            return kept, (new.decisions.policy, new.decisions.links)
+            best = jax.tree.map(partial(jnp.where, worse), best, new)
+        return best if compare else new, (new.decisions.policy, merit)
 
-        return lax.cond(settled, lambda: carry, run), None
+    def unless_settled(carry: tuple[_Round, Any], number: Array) -> tuple[Any, None]:
+        settled = (number > 0) & ~carry[0].found.overflowed.any()
+        return lax.cond(settled, lambda: carry, lambda: improve(*carry, number)), None
 
     compiled = jax.jit(one_round)
-    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), compiled.eval_shape(policy, links))
-    return lax.scan(improve, (blank, (policy, links)), jnp.arange(rounds))[0][0]
+    earlier = (no_plan, jnp.zeros((problem.horizon, space.shape.states, width)))
+    numbers = jnp.arange(rounds, dtype=jnp.int32)
+    blank = jax.tree.map(jnp.zeros_like, compiled.eval_shape(*earlier, numbers[0])[0])
+    return lax.scan(unless_settled, (blank, earlier), numbers)[0][0]
 
 
 def _frozen(space: Space) -> Space:

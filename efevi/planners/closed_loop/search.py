@@ -17,6 +17,8 @@ from efevi.probability import logs
 from efevi.probability.tables import as_sparse, pick
 
 RANDOM_ACTIONS = 0.2
+REVEALED = 0.1
+"""The share of the earlier plan's weight that, at each step, goes on as if told the state."""
 
 
 class Lattice(NamedTuple):
@@ -38,8 +40,9 @@ class Guide(NamedTuple):
     """The best action in each state, were it known, shape (steps, states)."""
     policy: Array
     """The earlier plan's distribution over actions, shape (steps, nodes, actions)."""
-    links: Array
-    """Its next node for each (step, node, action, outcome)."""
+    merit: Array | None
+    """How well each of its next nodes suits each state, shape (steps, states, nodes)."""
+    key: Array
 
 
 class _Layer(NamedTuple):
@@ -111,7 +114,12 @@ def _grow(
     weights = logs.normalise(jnp.where(live, jnp.stack([informed, followed]), 0), 1).T
     totals = jax.ops.segment_sum(weights, twin, len(twin))
     rank = totals.sum(1)
-    choice = lattice.select(twin, live, rank, width)
+    # Priority sampling: a light belief that is kept takes on the weight of those that were not,
+    # so that the path it starts is followed to its end.
+    priority = rank / jax.random.uniform(guide.key, rank.shape, minval=1e-6)
+    choice = lattice.select(twin, live, priority, width)
+    least = jnp.where(choice.overflowed, priority[choice.kept[-1]], 0)
+    kept_totals = pick(totals * jnp.maximum(1, least / logs.nonzero(rank))[:, None], choice.kept)
 
     # Of equal beliefs, the heaviest passes on its place under the two policies.
     own = jnp.where(live & (choice.node >= 0), weights.sum(1), -1)
@@ -127,14 +135,17 @@ def _grow(
             space.conditioned(row, outcome) for row in _predicted(space, node, action, guide)
         )
         belief, informed = space.shortened(belief), space.shortened(informed, belief.weights)
+        posterior = logs.normalise(belief.weights)
         return _Layer(
-            Row(belief.states, logs.normalise(belief.weights)),
-            total[0] * logs.normalise(informed.weights),
+            Row(belief.states, posterior),
+            total[0] * logs.normalise(informed.weights) + REVEALED * total[1] * posterior,
             total[1],
-            guide.links[node.earlier_node, action, outcome],
+            jnp.int32(0)
+            if guide.merit is None
+            else lattice.best_column(posterior @ space.at(guide.merit, belief)),
         )
 
-    following = map_live(materialise, (sources, pick(totals, choice.kept)), choice.count)
+    following = map_live(materialise, (sources, kept_totals), choice.count)
     links = jnp.where(live, choice.node, -1).reshape(width, actions, outcomes)
     dropped = jnp.sum(jnp.where(choice.node < 0, logs.normalise(rank), 0))
     return following, (choice.count, links, choice.overflowed, dropped)

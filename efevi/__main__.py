@@ -1,0 +1,3 @@
+from efevi.cli import main
+
+main()

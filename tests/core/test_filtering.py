@@ -1,0 +1,131 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import Oracle, random_tables
+from scipy.special import rel_entr
+
+import efevi
+from efevi import filtering
+
+STILL = np.eye(2)[..., None]
+
+
+def sparse(tables):
+    return tables | {name: [efevi.Sparse.from_dense(t) for t in tables[name]] for name in "AB"}
+
+
+@pytest.mark.parametrize("convert", [dict, sparse])
+@pytest.mark.parametrize("coupled", [False, True])
+def test_filtering_matches_the_joint(convert, coupled):
+    model = efevi.Model(**convert(random_tables(3, coupled=coupled)))
+    oracle, rng = Oracle(model), np.random.default_rng(0)
+    belief, joint = None, oracle.D
+    for t in range(12):
+        action = int(rng.integers(3))
+        predicted = oracle.B[action] @ joint
+        state = rng.choice(8, p=predicted / predicted.sum())
+        seen = [int(np.argmax(a[:, state])) for a in oracle.A]
+        seen[0] = [seen[0], None, rng.random(3)][t % 3]
+        belief = efevi.update(model, belief, seen, action)
+        joint, evidence = oracle.filter(joint, seen, action)
+        np.testing.assert_allclose(belief.joint().ravel(), joint, atol=1e-5)
+        assert belief.free_energy == pytest.approx(-np.log(evidence), abs=1e-5)
+        assert belief.complexity == pytest.approx(rel_entr(joint, predicted).sum(), abs=1e-5)
+    for ours, theirs in zip(belief.marginals, oracle.marginals(joint), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def two_bits():
+    agree = np.array([np.eye(2), 1 - np.eye(2)])
+    return efevi.Model([agree, np.eye(2)], [STILL, STILL], A_dependencies=[[0, 1], [0]])
+
+
+def test_a_sensor_of_agreement_then_one_bit_fixes_the_other():
+    belief = efevi.update(two_bits(), None, [1, None])
+    assert belief.marginals[1].tolist() == pytest.approx([0.5, 0.5])
+    belief = efevi.update(two_bits(), belief, [None, 0], action=0)
+    assert belief.marginals[1].tolist() == [0, 1]
+    assert belief.exact
+
+
+def test_past_the_size_limit_beliefs_are_marginals_and_say_so(monkeypatch):
+    monkeypatch.setattr(filtering, "MAX_JOINT_STATES", 3)
+    model = efevi.Model([two_bits().A[0]], [STILL, STILL], D=[[0.8, 0.2], [0.6, 0.4]])
+    belief = efevi.update(model, None, [0])
+    assert not belief.exact
+    assert not efevi.plan(model, belief, horizon=1).exact
+    assert belief.marginals[0].tolist() == pytest.approx([0.48 / 0.56, 0.08 / 0.56])
+
+
+def test_long_evidence_can_be_undone():
+    model = efevi.Model([[[0.9, 0.1], [0.1, 0.9]]], [STILL])
+    belief = None
+    for outcome in [0] * 100 + [1] * 100:
+        belief = efevi.update(model, belief, outcome, 0)
+    assert belief.marginals[0].tolist() == pytest.approx([0.5, 0.5], abs=1e-3)
+
+
+@pytest.fixture(scope="module")
+def maze():
+    return efevi.tasks.tmaze().model
+
+
+@pytest.mark.parametrize(
+    ("seen", "action"),
+    [
+        ([0, 1], 2),
+        ([0.0, 1.0], 2.0),
+        (np.array([[0], [1]], np.float32), np.array([2, 0])),
+        (jnp.array([0, 1]), jnp.array(2)),
+        (["cue", "right"], "South"),
+        ({"cue": "right"}, {"action": "South"}),
+        ([None, [0, 1]], [2]),
+    ],
+)
+def test_every_spelling_gives_the_same_belief(maze, seen, action):
+    belief = efevi.update(maze, [[0, 1, 0, 0, 0], [0.5, 0.5]], seen, action)
+    assert [q.tolist() for q in belief.marginals] == [[1, 0, 0, 0, 0], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((None, [5, 0]), "5 is not a valid outcome of 'cell'.*0 to 4.*'junction'"),
+        ((None, [-1, 0]), "-1 is not a valid"),
+        ((None, [1.5, 0]), "1.5 is not a valid"),
+        ((None, [np.nan, 0]), "nan is not a valid"),
+        ((None, ["start", "up"]), "'up' is not a valid outcome of 'cue'.*'left', 'right'"),
+        ((None, [1]), "1 entries.*'cell', 'cue'"),
+        ((None, [1, 0, 0]), "3 entries"),
+        ((None, {"smell": 0}), "no modality 'smell'"),
+        ((None, [1, [0.5, -0.5]]), "holds -0.5"),
+        ((None, [1, 0], 4), "4 is not a valid.*'North'"),
+        ((None, [1, 0], [1, 1]), "not an action"),
+        ((None, ["left", 0]), "'left' of modality 'cell' has probability zero"),
+        (([np.eye(5)[1], [0.5, 0.4]], [1, 0]), r"belief\[reward\] sums to 0.9"),
+        (([np.eye(5)[1], np.array([np.nan, 1])], [1, 0]), "holds nan"),
+        (([np.eye(5)[1]], [1, 0]), "1 entries, but it needs 2"),
+    ],
+)
+def test_wrong_input_is_refused(maze, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        efevi.update(maze, *arguments)
+
+
+def test_compiled_code_reports_a_status_and_keeps_the_prediction(maze):
+    run = jax.jit(jax.vmap(lambda seen: efevi.update(maze, None, seen, 2)))
+    beliefs = run(jnp.array([[0, 1], [3, 1], [9, -1], [-1, -1]]))
+    assert beliefs.status.tolist() == [
+        0,
+        efevi.Status.IMPOSSIBLE_OBSERVATION,
+        efevi.Status.OUT_OF_RANGE,
+        0,
+    ]
+    np.testing.assert_allclose(beliefs.marginals[1], [[0, 1]] + [[0.5, 0.5]] * 3)
+
+
+def test_one_hot_tables_give_finite_gradients(maze):
+    gradient = jax.grad(lambda model: efevi.update(model, None, [0, 1], 2).free_energy)(maze)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
+    assert gradient.D[1].tolist() == pytest.approx([0, -2])
