@@ -9,6 +9,8 @@ import numpy as np
 import efevi
 
 MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))
+LEAST_COUNT = 1e-8
+"""pymdp raises counts below 2e-16 to that floor, which changes its novelty."""
 
 
 def random_model(
@@ -47,7 +49,8 @@ def random_model(
     def counted(tables: list[np.ndarray]) -> list[np.ndarray] | None:
         if counts is None:
             return None
-        return [counts * probs * rng.uniform(0.5, 1.5, probs.shape[1:]) for probs in tables]
+        scaled = [counts * probs * rng.uniform(0.5, 1.5, probs.shape[1:]) for probs in tables]
+        return [np.maximum(table, LEAST_COUNT) for table in scaled]
 
     A = [table(size, parents) for size, parents in zip(outcomes, A_dependencies, strict=True)]
     B = [

@@ -93,6 +93,11 @@ class Comparison:
         )
         if not self.plan.exact:
             lines.append(f"The plan of {self.plan.planner} is not exact. Try a wider OpenLoop.")
+        elif not self.agrees and self.plan.efe.dtype == np.float32:
+            lines.append(
+                "In float32, each side's rounding grows with gamma and with G. To rule that out, "
+                "build the model and compare under jax.enable_x64(True)."
+            )
         return "\n".join(lines)
 
 

@@ -1,6 +1,5 @@
 """efevi's planners as the `policy_search` of pymdp's own rollout."""
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -71,6 +70,7 @@ def policy_search(
         raise TypeError(
             f"planner must be efevi.VMP(), efevi.OpenLoop() or efevi.ClosedLoop(), not {planner!r}."
         )
+    is_contingent = isinstance(planner, ClosedLoop)
     make_plan = partial(
         plan,
         horizon=horizon,
@@ -83,14 +83,14 @@ def policy_search(
 
     @partial(jax.jit, static_argnums=0)
     def decide_all(manner: _Manner, *inputs: Any) -> Any:
-        return _over_batch(partial(_decide, make_plan, manner), inputs)
+        return _over_batch(partial(_decide, make_plan, manner), inputs, is_contingent)
 
     def search(agent: Any, qs: Sequence[Array], rng_key: Any = None) -> Any:
         layout, tables = read_agent(agent)
         _check_agent(agent, layout, tables)
         _check_beliefs(agent, qs)
         # A contingent plan has no sequences: pymdp draws from its first decision, as it stands.
-        by_sequence = agent.sampling_mode == "full" and not isinstance(planner, ClosedLoop)
+        by_sequence = agent.sampling_mode == "full" and not is_contingent
         samples = agent.action_selection == "stochastic"
         manner = _Manner(
             layout,
@@ -128,11 +128,11 @@ def _check_beliefs(agent: Any, qs: Sequence[Array]) -> None:
         )
 
 
-def _over_batch(function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-    """`vmap` runs both sides of every branch in a planner, so a batch of one does without it."""
-    if len(inputs[-1]) > 1:
-        return jax.vmap(function)(*inputs)
-    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(operator.itemgetter(0), inputs)))
+def _over_batch(function: Callable[..., Any], inputs: tuple[Any, ...], one_by_one: bool) -> Any:
+    """`vmap` runs both sides of every branch, which undoes the work that the lattices skip."""
+    if one_by_one or len(inputs[-1]) == 1:
+        return jax.lax.map(lambda member: function(*member), inputs)
+    return jax.vmap(function)(*inputs)
 
 
 def _without_floor(probs: Array) -> Array:

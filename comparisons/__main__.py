@@ -1,0 +1,69 @@
+"""`python -m comparisons`: check efevi against pymdp, and time the two."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+CHECKS = {
+    "lexical": "the lexical T-maze at horizons 1 to 7, in float32 and float64 (the default)",
+    "environments": "pymdp's bundled environments, by plan and through pymdp's rollout",
+    "random": "seeded random models whose beliefs fit the lattice",
+    "merged": "random models and slippery grids at horizon 7, where beliefs are merged",
+    "sophisticated": "ClosedLoop against pymdp's sophisticated inference",
+    "cue-chain": "a large cue-chaining grid, with pymdp's own agent and through the hook",
+}
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
+        return int(text)
+
+    return whole_number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m comparisons",
+        description="Check efevi against pymdp. A check exits with 1 if the two disagree.",
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    checks = {name: commands.add_parser(name, help=text) for name, text in CHECKS.items()}
+    checks["merged"].add_argument("--models", type=_at_least(1), default=argparse.SUPPRESS)
+    checks["merged"].add_argument("--seed", type=_at_least(0), default=argparse.SUPPRESS)
+    commands.add_parser("all", help="every check above")
+    speed = commands.add_parser("speed", help="plot time and memory over the horizon")
+    speed.add_argument("--out", type=Path, default=Path("results"), help="default: results/")
+    page = commands.add_parser("benchmarks", help="measure every timing, and write their page")
+    page.add_argument("--out", type=Path, default=Path("docs"), help="default: docs/")
+    page.add_argument("--only", nargs="+", default=[], metavar="NAME", help="just these benchmarks")
+    return parser
+
+
+def _run(command: str, options: dict[str, object]) -> bool:
+    if command in ("speed", "benchmarks"):
+        module = {"speed": "speed", "benchmarks": "page"}[command]
+        importlib.import_module(f"comparisons.benchmarks.{module}").main(**options)
+        return True
+    if command == "all":
+        failed = [name for name in CHECKS if not _run(name, {})]
+        print(f"Failed: {', '.join(failed)}." if failed else "Every check passed.")
+        return not failed
+    check = importlib.import_module(f"comparisons.parity.{command.replace('-', '_')}")
+    return check.run(**options)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    try:
+        return 0 if _run(options.pop("command") or "lexical", options) else 1
+    except (ValueError, ImportError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

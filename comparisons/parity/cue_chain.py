@@ -1,0 +1,79 @@
+"""A task out of reach of enumeration: pymdp's cue chaining on a 10 × 10 grid."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pymdp.envs import rollout
+
+import efevi
+from comparisons.models import Task, cue_chaining
+from comparisons.parity.report import Row, show
+from efevi.interop import policy_search, to_pymdp
+
+STEPS = 40
+OWN_HORIZONS = range(1, 6)
+HOOK_HORIZONS = (10, 20, 50)
+FAR_ENOUGH = 20
+CHEESE, SHOCK = 1, 2
+
+
+def large_cue_chain() -> Task:
+    """Every cue and both rewards are at least 10 moves from the start."""
+    return cue_chaining(
+        grid_shape=(10, 10),
+        start_location=(0, 0),
+        cue1_location=(9, 2),
+        cue2_locations=((1, 9), (4, 8), (7, 9), (9, 6)),
+        reward_locations=((5, 5), (9, 9)),
+    )
+
+
+def run() -> bool:
+    """The hook must find the cheese in every world, without a shock, once it sees far enough."""
+    title = (
+        f"Cue chaining on a 10 x 10 grid, in pymdp's rollout: {STEPS} steps in each of its 8 "
+        "worlds\n(4 places for the second cue, 2 for the cheese), with pymdp's default settings."
+    )
+    return show(title, _rows(), "steps: the mean number to the first cheese, where it was found.")
+
+
+def _rows() -> Iterator[Row]:
+    env, model = large_cue_chain()
+    for horizon in OWN_HORIZONS:
+        found = score(env, to_pymdp(model, policy_len=horizon))
+        yield {"planner": "pymdp", "horizon": horizon, **found, "ok": True}
+    for horizon in HOOK_HORIZONS:
+        found = score(env, to_pymdp(model), policy_search(horizon, efevi.VMP()))
+        is_solved = found["cheese"] == found["worlds"] and not found["shocked"]
+        yield {
+            "planner": "hook",
+            "horizon": horizon,
+            **found,
+            "ok": is_solved or horizon < FAR_ENOUGH,
+        }
+
+
+def score(env: Any, agent: Any, hook: Any = None) -> Row:
+    """One episode in each world. They run one by one, since a batch is too large for pymdp."""
+
+    @jax.jit
+    def rewards(agent: Any, world: list[jax.Array]) -> jax.Array:
+        tables = {"A": env.A, "B": env.B, "D": [env.D[0], *world]}
+        tables = jax.tree.map(lambda table: table[None], tables)
+        key = jax.random.PRNGKey(0)
+        info = rollout(agent, env, STEPS, key, policy_search=hook, env_params=tables)[1]
+        return info["observation"][3][0, :, 0]
+
+    worlds = itertools.product(*(jnp.eye(len(prior)) for prior in env.D[1:]))
+    seen = np.stack([rewards(agent, list(world)) for world in worlds])
+    steps = (seen == CHEESE).argmax(1)[(seen == CHEESE).any(1)]
+    return {
+        "worlds": len(seen),
+        "cheese": len(steps),
+        "shocked": int((seen == SHOCK).any(1).sum()),
+        "steps": f"{steps.mean():.1f}" if len(steps) else "-",
+    }
