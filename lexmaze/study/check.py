@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import entropy
+from scipy.special import entr
 
 import efevi
 from lexmaze.maze import COMMANDS, READINGS, lexical_environment, lexical_model
@@ -48,7 +48,7 @@ def _describe(moment: Any) -> dict[str, Any]:
         "action": COMMANDS[moment.action],
         "q_R1": reading[0],
         "q_R2": reading[1],
-        "entropy": entropy(reading),
+        "entropy": entr(reading).sum(),
         "vfe": float(belief.free_energy),
         "complexity": float(belief.complexity),
         "inaccuracy": float(belief.inaccuracy),

@@ -9,10 +9,16 @@ from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
 
 from lexmaze.maze import LINKS
 
-_PLACES = {"hint": (0, 0), "target": (0, 1.5), "answer": (0, 3), "R1": (-2.3, 3), "R2": (2.3, 3)}
+_PLACES = {
+    "hint": (0, 0),
+    "target": (0, 1.65),
+    "answer": (0, 3.3),
+    "R1": (-2.3, 3.3),
+    "R2": (2.3, 3.3),
+}
 _FILLS = {"hint": "#d5efe3", "target": "#eeeeee", "answer": "#eeeeee"}
 _RESPONSE_FILL = "#d6e8f5"
-_WIDTH, _HEIGHT = 1.6, 1.0
+_WIDTH, _HEIGHT = 1.7, 1.15
 
 # Each stage's large label and its caption.
 _SPATIAL = {
@@ -33,7 +39,7 @@ _LEXICAL = {
 
 def task_diagram() -> Figure:
     """Arrows are the moves that a command can make. Any other command stays put."""
-    figure = Figure(figsize=(9, 3.3), layout="constrained")
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
     spatial, lexical = figure.subplots(1, 2)
     _draw_maze(spatial, "A  Spatial T-maze", _SPATIAL, "Hidden state:\nthe rewarded side")
     _draw_maze(lexical, "B  Lexical T-maze", _LEXICAL, "Hidden state:\nthe intended reading")
@@ -55,8 +61,8 @@ def _draw_maze(axes: Axes, title: str, labels: dict[str, tuple[str, str]], hidde
         axes.add_patch(boxes[stage])
         name, caption = labels[stage]
         font = {"size": 10, "weight": "bold"} if name.isascii() else {"size": 18}
-        axes.text(x, y + 0.12, name, ha="center", family="DejaVu Sans", fontdict=font)
-        axes.text(x, y - 0.26, caption, ha="center", va="center", size=7.5, linespacing=1)
+        axes.text(x, y + 0.07, name, ha="center", family="DejaVu Sans", fontdict=font)
+        axes.text(x, y - 0.33, caption, ha="center", va="center", size=7.5, linespacing=1)
     for one, other in map(sorted, LINKS):
         arrow = FancyArrowPatch(
             _PLACES[one],
@@ -69,5 +75,5 @@ def _draw_maze(axes: Axes, title: str, labels: dict[str, tuple[str, str]], hidde
         )
         axes.add_patch(arrow)
     axes.text(-2.3, 0.75, hidden, ha="center", va="center", style="italic")
-    axes.set(xlim=(-3.3, 3.3), ylim=(-0.6, 3.6), aspect="equal", title=title)
+    axes.set(xlim=(-3.4, 3.4), ylim=(-0.65, 4), aspect="equal", title=title)
     axes.set_axis_off()

@@ -100,7 +100,7 @@ def run_study(settings: Settings | None = None, *, progress: bool = False, **cha
     runs = {}
     for variant in settings.variants:
         _say(f"Learning experiment: {variant}", progress)
-        runs[variant] = run_experiment(settings, variant, progress and sys.stderr.isatty())
+        runs[variant] = run_experiment(settings, variant, progress)
     _say("Decomposition, ablations and bootstrap", progress)
     estimated = estimates.estimate(settings, runs)
     comparison = published.compare(estimated, settings.streams)

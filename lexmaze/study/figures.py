@@ -10,7 +10,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, ScalarFormatter
 
-from lexmaze.maze import READINGS
 from lexmaze.study.diagram import task_diagram
 from lexmaze.study.entry import Study
 from lexmaze.study.estimates import KEYS
@@ -31,6 +30,10 @@ STYLE: Any = {
     "savefig.dpi": 200,
 }
 _STAGES = {"target": "Target", "hint": "Hint", "answer": "Gate"}
+_LINE_STYLES: Any = (
+    {"color": "#0072b2", "marker": "o"},
+    {"color": "#d55e00", "marker": "s", "markersize": 4, "linestyle": "--"},
+)
 _PERIODS = ("initial", "learned")
 
 
@@ -65,12 +68,14 @@ def check_figure(study: Study) -> Figure:
     figure, panels = _panels(["Belief", "Uncertainty", "Expected free energy"])
     belief, uncertainty, efe = panels
     check = study.table2
-    for reading, style in zip(READINGS, ("o-", "s--"), strict=True):
-        belief.plot(check[f"q_{reading}"], style, color="#0072b2", label=reading)
-    uncertainty.plot(check["entropy"], "o-", color="#0072b2", label="Entropy of the reading")
-    uncertainty.plot(check["vfe"], "s--", color="#d55e00", label="VFE")
-    efe.plot(check["mean_efe"], "o-", color="#0072b2", label="Posterior mean")
-    efe.plot(check["best_efe"], "s--", color="#d55e00", label="Best policy")
+    lines = {
+        belief: {"q_R1": "R1", "q_R2": "R2"},
+        uncertainty: {"entropy": "Entropy", "vfe": "VFE"},
+        efe: {"mean_efe": "Posterior mean", "best_efe": "Best policy"},
+    }
+    for axes, labels in lines.items():
+        for (column, label), style in zip(labels.items(), _LINE_STYLES, strict=True):
+            axes.plot(check[column], label=label, **style)
     names = [_STAGES.get(stage, stage) for stage in check["stage"]]
     for axes, unit in zip(panels, ("Probability", "Nats", "Nats"), strict=True):
         for step in check["step"][check["stage"] == "hint"]:
@@ -120,7 +125,12 @@ def variants_figure(study: Study) -> Figure:
 
 def decomposition_figure(study: Study) -> Figure:
     """The first decision rescored, with 95% bootstrap intervals."""
-    titles = ["EFE gap", "Ablations", "Terms of the gap after learning", "Information in one hint"]
+    titles = [
+        "EFE gap",
+        "Ablations of information gain",
+        "Terms of the gap after learning",
+        "Information in one hint",
+    ]
     figure, (gap, ablations, terms, information) = _panels(titles, rows=2)
     estimates = study.estimates.set_index(KEYS).sort_index().loc[study.settings.variants[0]]
 
@@ -144,8 +154,8 @@ def decomposition_figure(study: Study) -> Figure:
     scorings = {
         "Full EFE,\ninitial": ("p_hint", "initial"),
         "Full EFE,\nlearned": ("p_hint", "learned"),
-        "Learned, no hint\ninformation": ("p_hint_without_hint_gain", "learned"),
-        "Learned, no\ninformation": ("p_hint_without_gain", "learned"),
+        "No hint gain,\nlearned": ("p_hint_without_hint_gain", "learned"),
+        "No gain,\nlearned": ("p_hint_without_gain", "learned"),
     }
     bars(ablations, scorings, MEASURES["p_hint"])
     figure.legend(*gap.get_legend_handles_labels(), loc="outside lower center", ncols=2)

@@ -10,12 +10,13 @@ from jax import Array
 
 import efevi
 from lexmaze.maze import HINT
+from lexmaze.study.batches import in_batches
 from lexmaze.study.learning import with_counts
 from lexmaze.study.settings import Settings
 
 LONGEST = 100
 HORIZONS = range(2, LONGEST + 1)
-VALIDITIES = np.linspace(0.5, 1, 26).round(2)
+VALIDITIES = np.linspace(0.5, 1, 101).round(3)
 COSTS = np.linspace(0, 0.5, 21).round(3)
 FOLLOWED_VALIDITIES = (0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
 
@@ -29,15 +30,12 @@ def hint_maps(settings: Settings) -> tuple[pd.DataFrame, pd.DataFrame]:
     by_cost = list(itertools.product(sorted({settings.horizon, LONGEST}), VALIDITIES, COSTS))
     by_horizon = list(itertools.product(HORIZONS, FOLLOWED_VALIDITIES, [settings.cost]))
     cells = pd.DataFrame(by_cost + by_horizon, columns=["horizon", "validity", "cost"])
-    cells["p_hint"] = np.asarray(
-        _p_hint(
-            max(settings.horizon, LONGEST),
-            settings.model(settings.variants[0]),
-            settings.gamma,
-            cells["horizon"].to_numpy(),
-            np.stack([settings.counts(validity) for validity in cells["validity"]]),
-            cells["cost"].to_numpy(),
-        )
+    model = settings.model(settings.variants[0])
+    cells["p_hint"] = in_batches(
+        partial(_p_hint, max(settings.horizon, LONGEST), model, settings.gamma),
+        cells["horizon"].to_numpy(),
+        np.stack([settings.counts(validity) for validity in cells["validity"]]),
+        cells["cost"].to_numpy(),
     )
     return cells[: len(by_cost)], cells[len(by_cost) :].reset_index(drop=True)
 

@@ -1,8 +1,8 @@
-"""The values that the paper prints, and how ours stand beside them. Nothing is computed from them."""
+"""The values that the paper prints, and how ours stand beside them."""
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy.special import stdtrit
 
 from lexmaze.study.estimates import KEYS
 from lexmaze.study.settings import PAPER_STREAMS
@@ -84,7 +84,7 @@ def compare(estimates: pd.DataFrame, streams: int) -> pd.DataFrame:
         columns=["source", *KEYS, "paper", "digits"],
     )
     table = printed.merge(estimates.reset_index(), on=KEYS).rename(columns={"mean": "ours"})
-    reach = stats.t.ppf(0.975, streams - 1) * table["sd"] * np.sqrt(1 / PAPER_STREAMS + 1 / streams)
+    reach = stdtrit(streams - 1, 0.975) * table["sd"] * np.sqrt(1 / PAPER_STREAMS + 1 / streams)
     table["range_low"], table["range_high"] = table["ours"] - reach, table["ours"] + reach
     table["within"] = (table["paper"] - table["ours"]).abs() <= reach + 0.5 / 10 ** table["digits"]
     return table.drop(columns=["sd", "low", "high"])

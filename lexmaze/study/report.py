@@ -38,6 +38,19 @@ _CHECK_COLUMNS = {
     "mean_efe": "Posterior-mean EFE",
     "best_efe": "Best-policy EFE",
 }
+_SAMPLING = (
+    f"The paper's {PAPER_STREAMS} random streams cannot be replayed, so a value that depends on "
+    "them can agree only within sampling error. Our range is the 95% prediction interval for the "
+    f"mean of {PAPER_STREAMS} new streams. About one such value in twenty falls outside it by "
+    "chance, and related values tend to do so together. With few streams of our own the range is "
+    "rough, and it is too narrow where they missed a rare event: `--streams 4096` is the sharper "
+    "test. A value that does not vary between our streams must agree to every printed digit."
+)
+_VARIANTS = (
+    "The paper does not spell out its stopping variants. In our `one-response`, a response and its "
+    "feedback lead to a silent end. Our `one-hint` also shows a hint only on the first step at the "
+    "hint stage; later steps there still cost."
+)
 
 
 def verdict(study: Study) -> str:
@@ -45,10 +58,10 @@ def verdict(study: Study) -> str:
     if departures := study.settings.departures():
         changed = ", ".join(f"{name} = {value}" for name, value in departures.items())
         return f"The settings differ from the paper's ({changed}), so its values are not a test."
-    agrees = "agrees with" if matches_table_2(study.table2) else "DIFFERS from"
+    agrees = "matches" if matches_table_2(study.table2) else "does NOT match"
     within = study.comparison["within"]
     return (
-        f"The deterministic check {agrees} Table 2 to the printed digits. {within.sum()} of "
+        f"The deterministic check {agrees} Table 2 to every printed digit. {within.sum()} of "
         f"{len(within)} other published values lie within our range for {PAPER_STREAMS} streams."
     )
 
@@ -71,18 +84,13 @@ def report(study: Study) -> str:
         f"{settings.resamples:,} bootstrap resamples of the paired streams.",
         _learning_table(study.table3),
         "## Decomposition and ablations (Table 4, Figure 4)",
-        f"The `{settings.variants[0]}` variant, rescored from the start of a trial. The gap is G of "
-        "the best answer-first policy less G of the best hint-first one, and the terms add up to it.",
+        f"The `{settings.variants[0]}` variant, rescored from the start of a trial. The gap is "
+        "G of the best answer-first policy less G of the best hint-first one, and the three terms "
+        "add up to it.",
         _decomposition_table(study.table4),
         "## Beside the paper",
-        f"The paper's {PAPER_STREAMS} random streams cannot be replayed, so a value that depends on "
-        "them can agree only within sampling error. Our range is the 95% prediction interval for "
-        f"the mean of {PAPER_STREAMS} new streams: about one such value in twenty falls outside it "
-        "by chance, and related values tend to do so together. More streams make the range more "
-        "trustworthy. A value that does not vary between streams must agree to every printed digit.",
-        "The paper does not spell out its stopping variants. In our `one-response`, a response and "
-        "its feedback lead to a silent end. Our `one-hint` also shows a hint only on the first step "
-        "at the hint stage; later steps there still cost.",
+        _SAMPLING,
+        _VARIANTS,
         _comparison_table(study.comparison),
     ]
     wrapped = [

@@ -1,19 +1,19 @@
 """Score the first decision again with frozen counts (the paper's Table 4 and its ablations)."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
-from scipy.stats import entropy
+from scipy.special import entr
 
 import efevi
 from lexmaze.maze import ANSWER, HINT
+from lexmaze.study.batches import in_batches
 from lexmaze.study.learning import with_counts
 from lexmaze.study.settings import Settings
 
-BATCH = 256
-"""Streams per call. One size bounds the memory, and compiles once for any number of streams."""
 ABLATIONS = {"p_hint_without_hint_gain": (1.0, 1.0, 0.0), "p_hint_without_gain": (0.0, 0.0, 0.0)}
 """The weight that each ablation leaves to information from the stage, the feedback and the hint."""
 
@@ -30,7 +30,11 @@ def rescore(settings: Settings, variant: str, counts: np.ndarray) -> dict[str, n
         P(hint | hint or answer), each also under the ablations. `hint_information` is the mutual
         information between one hint and the reading.
     """
-    score = partial(_in_batches, settings, settings.model(variant), counts)
+    decide = partial(_first_decisions, settings.horizon, settings.model(variant), settings.gamma)
+
+    def score(weights: tuple[float, ...]) -> dict[str, np.ndarray]:
+        return in_batches(partial(decide, weights), counts.astype(float))
+
     measures = score((1.0, 1.0, 1.0))
     for name, weights in ABLATIONS.items():
         ablated = score(weights)
@@ -44,18 +48,7 @@ def rescore(settings: Settings, variant: str, counts: np.ndarray) -> dict[str, n
 def _hint_information(counts: np.ndarray, prior: float) -> np.ndarray:
     readings = np.array([prior, 1 - prior])
     likelihood = counts / counts.sum(1, keepdims=True, dtype=float)
-    return entropy(likelihood @ readings, axis=1) - entropy(likelihood, axis=1) @ readings
-
-
-def _in_batches(
-    settings: Settings, model: efevi.Model, counts: np.ndarray, weights: tuple[float, ...]
-) -> dict[str, np.ndarray]:
-    padded = np.pad(counts.astype(float), [(0, -len(counts) % BATCH), (0, 0), (0, 0)], "edge")
-    pieces = [
-        _first_decisions(settings.horizon, model, settings.gamma, weights, batch)
-        for batch in padded.reshape(-1, BATCH, *counts.shape[1:])
-    ]
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(counts)], *pieces)
+    return entr(likelihood @ readings).sum(1) - entr(likelihood).sum(1) @ readings
 
 
 @partial(jax.jit, static_argnums=0)
@@ -72,9 +65,8 @@ def _first_decisions(
     )
     best, probs = plan.alternatives, plan.action_probs
 
-    def gap(*names: str) -> Array:
-        total = sum(best.terms[name] for name in names).sum(1)  # type: ignore[union-attr]
-        return total[ANSWER] - total[HINT]
+    def gap(*names: str) -> Any:
+        return sum((best.terms[name][ANSWER] - best.terms[name][HINT]).sum() for name in names)
 
     return {
         "efe_gap": best.efe[ANSWER] - best.efe[HINT],
