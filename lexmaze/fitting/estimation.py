@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from lexmaze.fitting.choices import NO_DATA, Trials, Worth
 from lexmaze.fitting.files import read_trials
 from lexmaze.fitting.likelihood import Rival, replay_checked, take, worth_in
 from lexmaze.fitting.parameters import MODELS, PARAMETERS, check_models
 from lexmaze.fitting.posterior import Posterior, find_posterior
+from lexmaze.fitting.progress import progress_bar
 from lexmaze.fitting.regressors import regressors_of
 
 Z_95 = 1.959964
@@ -55,7 +55,7 @@ def fit(
     }
     posteriors: dict[str, dict[str, Posterior]] = {model: {} for model in rivals}
     total = len(rivals) * len(people)
-    with tqdm(desc="Fitting", total=total, unit="fit", disable=not progress, leave=False) as bar:
+    with progress_bar(desc="Fitting", total=total, disable=not progress) as bar:
         trials, some = replay_checked(table), next(iter(rivals.values()))
         worth = None if some.fits_learning else worth_in(some.values, trials, "voi" in rivals)
         for model, rival in rivals.items():

@@ -126,6 +126,8 @@ def _trials_in(
     for number, row in _numbered(sheet, sources, rows):
         if "participant" not in row and len(names) != 1:
             _refuse_empty(sheet, sources["participant"], next(iter(row.values())).row)
+        if "block" in sources and "block" not in row and any(field in row for field in _EVENTS):
+            _refuse_empty(sheet, sources["block"], next(iter(row.values())).row)
         participant = label(row["participant"].text) if "participant" in row else min(names)
         block = label(row["block"].text) if "block" in row else "1"
         cells = trials.setdefault((participant, block, number), {})

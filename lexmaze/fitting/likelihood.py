@@ -28,6 +28,8 @@ from lexmaze.maze import READINGS, VARIANTS
 
 CHUNK = 128
 """Trials are scored this many at a time, so that every size of study shares one compilation."""
+RUN_ONCE: dict[str, Any] = {"xla_backend_optimization_level": 0}
+"""For functions that see each trial once, optimising takes longer than it saves."""
 
 
 def replay(table: pd.DataFrame) -> Trials:
@@ -112,7 +114,7 @@ def in_chunks(function: Callable[..., Any], values: Values, trials: Trials, *mor
     return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=RUN_ONCE)
 def _worth(closed_loop: bool, values: Values, trials: Trials) -> Worth:
     return jax.vmap(partial(worth_of, closed_loop=closed_loop))(values, trials)
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from lexmaze.fitting.designs import read_design
 from lexmaze.fitting.estimation import UNINFORMED, Fit, fit
 from lexmaze.fitting.parameters import MODELS, PARAMETERS, check_models
+from lexmaze.fitting.progress import progress_bar
 from lexmaze.fitting.simulation import check_count, simulate
 
 RECOVERED, IDENTIFIED = 0.8, 0.5
@@ -45,7 +45,7 @@ def recover(
     shared: dict[str, Any] = {"variant": variant, "free": free, "fixed": fixed}
     estimates, outcomes = [], []
     runs = list(itertools.product(models, range(1, studies + 1)))
-    for model, study in tqdm(runs, "Recovering", unit="study", disable=not progress, leave=False):
+    for model, study in progress_bar(runs, "Recovering", disable=not progress):
         own = int(np.random.default_rng([seed, MODELS.index(model), study]).integers(2**31))
         data = simulate(
             participants, trials, seed=own, model=model, design=design, centres=centres, **shared

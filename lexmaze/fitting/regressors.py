@@ -20,7 +20,7 @@ from lexmaze.fitting.choices import (
     counts_of,
     maze_plan,
 )
-from lexmaze.fitting.likelihood import Rival, in_chunks, reading_codes
+from lexmaze.fitting.likelihood import RUN_ONCE, Rival, in_chunks, reading_codes
 from lexmaze.maze import ANSWER, HINT, HINTS
 
 BELIEFS = ("validity", "entropy_before", "entropy_after", "vfe_hint", "vfe_feedback")
@@ -47,7 +47,7 @@ def regressors_of(
     )
 
 
-@jax.jit
+@partial(jax.jit, compiler_options=RUN_ONCE)
 @jax.vmap
 def _beliefs(values: Values, trial: Trials, intended: Array) -> dict[str, Array]:
     counts = counts_of(values, trial)
@@ -66,7 +66,7 @@ def _beliefs(values: Values, trial: Trials, intended: Array) -> dict[str, Array]
     return dict(zip(BELIEFS, found, strict=True))
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=RUN_ONCE)
 def _terms(maze: str, values: Values, trials: Trials) -> dict[str, Array]:
     """G(best sequence that answers first) − G(best that asks first), as in the study's Table 4."""
 

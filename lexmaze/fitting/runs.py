@@ -114,9 +114,12 @@ def _check_output(folder: Path, names: Iterable[str], inputs: Iterable[Path | No
 
 
 def _describe(table: pd.DataFrame) -> None:
-    missing = table[["asked", "response"]].isna().sum()
+    """Counts in which a mistyped participant or cue stands out."""
+    missing, each = table[["asked", "response"]].isna().sum(), table["participant"].value_counts()
+    cues = table["cue"].value_counts()
     print(
-        f"Read {len(table):,} trials of {table['participant'].nunique():,} participants: "
+        f"Read {len(table):,} trials of {len(each):,} participants ({each.min()} to {each.max()} "
+        f"each), with {len(cues)} types of cue ({cues.min():,} to {cues.max():,} trials each).\n"
         f"{table['asked'].sum():,} with a hint asked for, {missing['asked']:,} without a choice, "
         f"{missing['response']:,} without a response.\n",
         flush=True,

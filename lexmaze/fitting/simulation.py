@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from lexmaze.fitting.choices import NO_DATA, Trials, lessons
 from lexmaze.fitting.columns import CONDITIONS
 from lexmaze.fitting.designs import read_design
 from lexmaze.fitting.likelihood import Rival, worth_in
 from lexmaze.fitting.parameters import PARAMETERS, with_defaults
+from lexmaze.fitting.progress import progress_bar
 from lexmaze.maze import INITIAL_COUNTS, READINGS
 
 MAX_TRIALS = 2_000_000
@@ -126,7 +126,7 @@ def _play(
     on_offer = np.where(draw(table["validity"].to_numpy()), intended, 1 - intended)
     asked, hint, response = np.full((3, len(table)), NO_DATA)
     steps = np.arange(len(table)).reshape(len(people), -1).T
-    for rows in tqdm(steps, "Simulating", unit="trial", disable=not progress, leave=False):
+    for rows in progress_bar(steps, "Simulating", disable=not progress):
         trials = Trials(
             **{name: column[rows] for name, column in conditions.items()},
             asked=asked[rows],
