@@ -149,8 +149,8 @@ def replay_differences(settings: Settings, variant: str = "continuing") -> Diffe
         ]
         largest = np.maximum(largest, [gap.max() for gap in gaps])
         totals = our_counts.sum((2, 3))
-        updates += np.count_nonzero(np.diff(totals, prepend=settings.counts().sum()) > 1e-3)
-    return Differences._make([*largest.tolist(), int(updates)])
+        updates += int(np.sum(np.diff(totals, prepend=settings.counts().sum()) > 1e-3))
+    return Differences._make([*largest.tolist(), updates])
 
 
 def _whole_trial(model: efevi.Model, trial: efevi.Trajectory) -> Any:

@@ -75,5 +75,5 @@ def _draw_maze(axes: Axes, title: str, labels: dict[str, tuple[str, str]], hidde
         )
         axes.add_patch(arrow)
     axes.text(-2.3, 0.75, hidden, ha="center", va="center", style="italic")
-    axes.set(xlim=(-3.4, 3.4), ylim=(-0.65, 4), aspect="equal", title=title)
+    axes.set(xlim=(-3.4, 3.4), ylim=(-0.65, 4), title=title)
     axes.set_axis_off()
