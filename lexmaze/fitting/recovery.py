@@ -11,7 +11,7 @@ import pandas as pd
 
 from lexmaze.fitting.designs import read_design
 from lexmaze.fitting.estimation import UNINFORMED, Fit, fit
-from lexmaze.fitting.parameters import MODELS, PARAMETERS, check_models
+from lexmaze.fitting.parameters import MODELS, PARAMETERS, check_models, free_in
 from lexmaze.fitting.progress import progress_bar
 from lexmaze.fitting.simulation import check_count, simulate
 
@@ -42,6 +42,8 @@ def recover(
     check_count("studies", studies, 1)
     check_count("seed", seed, 0)
     models, design = check_models(models), read_design(design)
+    if not any(free_in(model, free, fixed or {}) for model in models):
+        raise ValueError("Nothing to recover: these models have none of the free parameters.")
     shared: dict[str, Any] = {"variant": variant, "free": free, "fixed": fixed}
     estimates, outcomes = [], []
     runs = list(itertools.product(models, range(1, studies + 1)))
