@@ -15,8 +15,8 @@ from lexmaze import lexical_model
 
 TOLERANCE = 1e-4
 SITUATIONS = (("target", 0.5), ("hint", 0.95), ("answer", 0.3))
-"""The stage, and the probability of the first reading."""
-NODES = {2: 200, 3: 1300, 4: 8500}
+"""The stage, and the probability of the first reading. At horizon 4, pymdp gets only the first."""
+NODES = {2: 200, 3: 1300, 4: 4800}
 """Room for the whole tree at each horizon. More would only slow pymdp down."""
 CASES = ((2, 1.0), (2, 4.0), (3, 1.0), (3, 4.0), (4, 1.0))
 """Horizon and gamma. pymdp compiles its search anew for each."""
@@ -49,9 +49,9 @@ def run(cases: Sequence[tuple[int, float]] = CASES) -> bool:
     return show(title, itertools.starmap(_row, cases), note)
 
 
-def _beliefs(model: efevi.Model) -> Iterator[list[Any]]:
+def _beliefs(model: efevi.Model, horizon: int) -> Iterator[list[Any]]:
     stages = model.factors[0]
-    for stage, first in SITUATIONS:
+    for stage, first in SITUATIONS if horizon < 4 else SITUATIONS[:1]:
         yield [jnp.eye(stages.size)[stages.index(stage)], jnp.array([first, 1 - first])]
 
 
@@ -60,7 +60,7 @@ def _row(horizon: int, gamma: float) -> Row:
     agent = to_pymdp(model, gamma=gamma)
     search, hook = unpruned_search(horizon, gamma), policy_search(horizon, SOFTMAX)
     plans, errors, trees = [], [], []
-    for belief in _beliefs(model):
+    for belief in _beliefs(model, horizon):
         qs = [q[None, None] for q in belief]
         theirs, extras = search(agent, qs)
         plans.append(efevi.plan(model, belief, horizon=horizon, gamma=gamma, planner=SOFTMAX))
@@ -72,6 +72,7 @@ def _row(horizon: int, gamma: float) -> Row:
     return {
         "horizon": horizon,
         "gamma": gamma,
+        "situations": len(plans),
         "nodes": max(int(tree.used.sum()) for tree in trees),
         "depth": min(int((tree.horizon * tree.used).max()) for tree in trees),
         "p(hint)": f"{plans[0].named_probs['hint']:.5f}",

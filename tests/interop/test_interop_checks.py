@@ -1,0 +1,72 @@
+import sys
+import types
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import efevi
+from comparisons import models
+from comparisons.__main__ import main
+from comparisons.parity import environments, lexical, merged
+from comparisons.parity.report import exact_row
+from efevi.interop import comparison
+
+
+def test_the_lexical_grid_agrees_with_pymdps_625_policies(capsys):
+    assert lexical.run(horizons=[4])
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("float32", "float64", "state form", "KL control"))
+
+
+def test_the_state_form_avoids_a_noisy_hint():
+    def hint_first(validity, epistemic):
+        model = lexical.goal_model(validity)
+        return efevi.plan(model, horizon=4, epistemic=epistemic).named_probs["hint"]
+
+    found = [hint_first(1.0, 1.0), hint_first(0.6, 0.0), hint_first(0.6, 1.0)]
+    assert found == pytest.approx([0.017, 0.017, 0.009], abs=5e-4)
+
+
+def test_the_command_fails_if_the_planner_is_slightly_wrong(monkeypatch, capsys):
+    def wrong(*arguments, gamma, **options):
+        return efevi.plan(*arguments, gamma=1.001 * gamma, **options)
+
+    monkeypatch.setattr(comparison, "plan", wrong)
+    monkeypatch.setattr(lexical, "PRECISIONS", ("float32",))
+    monkeypatch.setattr(lexical.run, "__defaults__", ([4],))
+    assert main([]) == 1
+    assert "DISAGREES" in capsys.readouterr().out
+
+
+def test_the_hook_is_judged_by_pymdp_in_its_graph_world():
+    row = environments.hook_row(*models.graph_world(), horizon=3)
+    assert row["ok"] and row["exact"] == row["decisions"]
+
+
+def test_a_merged_plan_is_close_but_does_not_count_as_exact():
+    found = efevi.interop.compare(models.random_model(0), horizon=merged.HORIZON, gamma=4.0)
+    assert found.total_variation <= merged.WORST_LIMIT
+    assert not exact_row([found])["ok"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "module", "expected"),
+    [
+        (["speed"], "speed", {"out": Path("results")}),
+        (["benchmarks", "--only", "hook"], "page", {"out": Path("docs"), "only": ["hook"]}),
+    ],
+)
+def test_the_timing_commands_get_their_options(arguments, module, expected, monkeypatch):
+    given = {}
+    fake = types.SimpleNamespace(main=given.update)
+    monkeypatch.setitem(sys.modules, f"comparisons.benchmarks.{module}", fake)
+    assert main(arguments) == 0
+    assert given == expected
+
+
+@pytest.mark.parametrize("make", [models.random_model, models.slippery_grid])
+def test_a_seed_fixes_the_model(make):
+    jax.tree.map(np.testing.assert_array_equal, make(1), make(1))
+    assert not np.array_equal(make(1).B[0], make(2).B[0])
