@@ -24,7 +24,7 @@ from efevi.planners.result import Plan
 from efevi.planners.vmp import VMP
 from efevi.probability.tables import Sparse
 from efevi.rollouts.batch import Rollout, rollout
-from efevi.rollouts.episodes import Episode, run_episodes
+from efevi.rollouts.episodes import Episode, Moment, run_episodes
 from efevi.rollouts.presets import run_task
 from efevi.rollouts.scores import Scores, score_episodes
 from efevi.rollouts.trial import Trajectory
@@ -42,8 +42,10 @@ __all__ = [
     "ContingentPlan",
     "Environment",
     "Episode",
+    "GymEnvironment",
     "Learning",
     "Model",
+    "Moment",
     "NoPlanError",
     "Node",
     "OpenLoop",
@@ -52,6 +54,7 @@ __all__ = [
     "Planner",
     "Potential",
     "Rollout",
+    "Scores",
     "Simulator",
     "Sparse",
     "Status",
@@ -64,12 +67,10 @@ __all__ = [
     "plan",
     "rollout",
     "run_episodes",
-    "update",
-    "GymEnvironment",
     "run_task",
-    "Scores",
     "score_episodes",
     "tasks",
+    "update",
 ]
 
 

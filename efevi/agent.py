@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from efevi.errors import check_number, check_option, whole_number
-from efevi.filtering import update
+from efevi.filtering import prior_belief, update
 from efevi.graph.nodes import Node
 from efevi.learning import Learning, learn_step, learn_trial
 from efevi.model.belief import Belief
@@ -94,7 +94,7 @@ class Agent(Record):
     def reset(self, model: Model | None = None) -> AgentState:
         """The state at the start of a trial, with a model learned earlier if there is one."""
         model = model or self.model
-        return AgentState(model, update(model, None, None), np.int32(MISSING), np.int32(0))
+        return AgentState(model, prior_belief(model), np.int32(MISSING), np.int32(0))
 
     def step(
         self, state: AgentState, observation: Any, key: Array | None = None

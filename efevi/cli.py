@@ -117,7 +117,7 @@ def _draw(task: tasks.Task, episode: Episode, pictures: dict[str, Path]) -> None
     if not pictures:
         return
     plots, plan = efevi.plots, episode.moments[0].plan
-    drawers = {
+    drawers: dict[str, Any] = {
         "graph": plots.draw_graph,
         "convergence": plots.plot_convergence,
         "branches": plots.draw_branches,

@@ -70,6 +70,18 @@ def belief_groups(structure: Structure) -> tuple[tuple[Axes, ...], bool]:
 
 
 @jax.jit
+def prior_belief(model: Model) -> Belief:
+    """D, laid out as every later belief is."""
+    groups, exact = belief_groups(model.structure)
+    blocks = tuple(
+        joint.marginal(blocks_of(model.D, in_logs=True), g, in_logs=True) for g in groups
+    )
+    return Belief(
+        blocks, jnp.zeros(()), jnp.zeros(()), jnp.int32(Status.OK), model.structure, exact
+    )
+
+
+@jax.jit
 def _update(
     model: Model, belief: AnyBelief, seen: Observation, action: Any
 ) -> tuple[Belief, Array]:

@@ -35,7 +35,7 @@ class GymEnvironment(Environment):
     def reset(self, key: Array) -> Percept:
         if is_traced(key):
             raise TypeError("A Gymnasium environment cannot be compiled. Use efevi.run_episodes.")
-        seed = int(np.asarray(jax.random.key_data(key))[-1])
+        seed = int.from_bytes(np.asarray(jax.random.key_data(key)).tobytes())
         return self._percept(self.env.reset(seed=seed)[0], 0.0, False)
 
     def step(self, key: Array, state: Any, action: Any) -> Percept:

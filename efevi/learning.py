@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from efevi.errors import check_number, check_option
-from efevi.filtering import update
+from efevi.filtering import prior_belief, update
 from efevi.model.belief import Belief, read_belief
 from efevi.model.events import MISSING, Observation, read_action, read_observation
 from efevi.model.model import Model
@@ -137,7 +137,7 @@ def learn_trial(
             return belief, belief.free_energy
 
         before = jnp.concatenate([jnp.array([MISSING]), actions])[: len(seen.indices)]
-        return lax.scan(one_step, update(varied, None, None), (seen, before))[1].sum()
+        return lax.scan(one_step, prior_belief(varied), (seen, before))[1].sum()
 
     names = "ABD" if learning.when == "trial" else "D"
     return _learned(model, surprise, learning.masks(model, names), learning, first)

@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -60,3 +60,48 @@ def seconds(setup: Setup) -> Seconds:
 def compare(case: str, ours: Setup, theirs: Setup | None = None, note: str = "") -> Timing:
     """Time efevi and, if it can run the case, pymdp."""
     return Timing(case, seconds(ours), seconds(theirs) if theirs else None, note)
+
+
+def prepare() -> None:
+    """Start JAX and its compiler, which neither side should pay for, and keep cold calls cold."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    jax.jit(lambda x: x + 1)(1.0).block_until_ready()
+
+
+def duration(seconds: float) -> str:
+    unit, scale = next((u for u in (("s", 1), ("ms", 1e3)) if seconds * u[1] >= 1), ("µs", 1e6))
+    return f"{_rounded(seconds * scale)} {unit}"
+
+
+def _rounded(number: float) -> str:
+    return f"{float(f'{number:.3g}'):,g}"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def markdown(timings: Sequence[Timing]) -> str:
+    """A table of timings. A ratio is pymdp's time over efevi's, in bold where efevi is behind."""
+
+    def cells(timing: Timing, kind: str) -> list[str]:
+        ours = getattr(timing.efevi, kind)
+        if timing.pymdp is None:
+            return [duration(ours), "", ""]
+        theirs = getattr(timing.pymdp, kind)
+        ratio = f"{_rounded(theirs / ours)}×"
+        return [duration(ours), duration(theirs), f"**{ratio}**" if theirs < ours else ratio]
+
+    header = [
+        "Case",
+        "efevi warm",
+        "pymdp warm",
+        "Ratio",
+        "efevi cold",
+        "pymdp cold",
+        "Ratio",
+        "Note",
+    ]
+    rows = [[t.case, *cells(t, "warm"), *cells(t, "cold"), t.note] for t in timings]
+    used = [column for column in range(len(header)) if any(row[column] for row in rows)]
+    return table([header[c] for c in used], [[row[c] for c in used] for row in rows])

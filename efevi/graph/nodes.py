@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from efevi.graph.edges import ACTION
 from efevi.probability import logs
 from efevi.probability.joint import Conditional
 from efevi.probability.tables import pick
-from efevi.pytree import Record, static
+from efevi.pytree import Record, is_traced, static
 
 
 class Step(Record):
@@ -83,7 +84,13 @@ class Potential(Node):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.__dict__["table"] = jnp.asarray(self.table, float)
+        table = self.table if is_traced(self.table) else np.asarray(self.table, float)
+        if isinstance(table, np.ndarray) and not (table < np.inf).all():
+            raise ValueError(
+                f"The table of node {self.name!r} holds {table[~(table < np.inf)][0]}. "
+                "A log-weight must be finite, or -inf to forbid an entry."
+            )
+        self.__dict__["table"] = jnp.asarray(table, float)
 
     def log_message(self, belief: Any, step: Step) -> Array:
         return self.table

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,10 +44,10 @@ class JointStates:
             )
         return values
 
-    def over_states(self, function: Callable[[Array], Array]) -> Array:
+    def over_states(self, function: Callable[[Array], Any]) -> Any:
         return jax.vmap(function)(jnp.arange(self.size, dtype=jnp.int32))
 
-    def over_actions(self, function: Callable[[Array], Array]) -> Array:
+    def over_actions(self, function: Callable[[Array], Any]) -> Any:
         return jax.vmap(function)(jnp.arange(self.schedule.num_actions, dtype=jnp.int32))
 
     def _joint_moves(self) -> Sparse:

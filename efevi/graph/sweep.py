@@ -39,7 +39,7 @@ def backward(
     (nodes, actions). `steps` is a pytree with time on axis 0.
     """
 
-    def one_step(ahead: Array, step: Any) -> tuple[Array, tuple[Array, Array]]:
+    def one_step(ahead: Array, step: Any) -> tuple[Array, Any]:
         message = reduce(action_values(ahead, step))
         shift = logs.peak(message)
         return message - shift, (ahead, shift)

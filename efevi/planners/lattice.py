@@ -65,8 +65,8 @@ class Selection(NamedTuple):
     """The candidates that make the next layer."""
 
     kept: Array
-    """Their numbers, shape (width,). Only the first `count` mean anything."""
-    count: Array
+    """Their numbers, shape (width,). Only the first `used` mean anything."""
+    used: Array
     node: Array
     """For each candidate, the place in `kept` of its equal, or −1."""
     overflowed: Array

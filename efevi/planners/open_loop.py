@@ -96,7 +96,8 @@ class _Search:
 
     def __init__(self, problem: Problem, width: int) -> None:
         self.problem, self.width = problem, width
-        groups, self.exact = problem.groups(list(problem.schedule.transitions))
+        groups, keeps_correlations = problem.groups(list(problem.schedule.transitions))
+        self.exact: Any = keeps_correlations
         self.moving = [group for group in groups if set(group) & set(problem.schedule.steered)]
         self.still = [group for group in groups if group not in self.moving]
 

@@ -73,11 +73,11 @@ class Problem:
         nodes = [rule.node for rule in self.schedule.rules if not rule.node.epistemic]
         bans = [jnp.min(n.table) == -jnp.inf for n in nodes if isinstance(n, Potential)]
         routes = [table for rule in self.schedule.rules for table in rule.via]
-        tables = [*self.schedule.transitions.values(), *self.schedule.observations, *routes]
-        tables = {id(table): column_probs(table.table) for table in tables}.values()
+        used = [*self.schedule.transitions.values(), *self.schedule.observations, *routes]
+        tables = [column_probs(table.table) for table in joint.union([used])]
 
         def smallest() -> Array:
-            arrays = lax.stop_gradient(jax.tree.leaves([beliefs, list(tables)]))
+            arrays = lax.stop_gradient(jax.tree.leaves([beliefs, tables]))
             return jnp.min(jnp.stack([jnp.min(logs.nonzero(array)) for array in arrays]))
 
         if not bans or not tables:

@@ -67,12 +67,12 @@ def read_weights(model: Model, gamma: Any, discount: Any, novelty: Any, epistemi
     """Check the weights of the objective and pack them."""
     scalars = (gamma, discount, novelty, epistemic)
     if all([type(value) in (float, int) for value in scalars]):  # noqa: C419 (a list is faster)
-        return _on_device(scalars, jax.config.jax_enable_x64)
+        return _on_device(scalars, jax.enable_x64.value)
     if isinstance(epistemic, Mapping):
         named, epistemic = epistemic, [1.0] * len(model.modalities)
         for key, value in named.items():
             epistemic[position(model.modalities, key, "modality")] = value
-    if isinstance(epistemic, list | tuple) or getattr(epistemic, "ndim", 0):
+    if isinstance(epistemic, list | tuple) or getattr(epistemic, "shape", ()) != ():
         if len(epistemic) != len(model.modalities):
             raise ValueError(
                 f"epistemic has {len(epistemic)} weights, but the model has "
@@ -123,7 +123,7 @@ def problem_of(options: Options, request: Request) -> Problem:
         Block(tuple(edges.state(factors[f].name) for f in block.axes), _as_float(block.values))
         for block in blocks
     ]
-    steps_left = options.horizon
+    steps_left: Any = options.horizon
     if request.steps_left is not None:
         steps_left = jnp.clip(request.steps_left, 1, options.horizon).astype(jnp.int32)
     return Problem(

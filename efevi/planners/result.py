@@ -91,7 +91,7 @@ def _contingent(options: Options, request: Request) -> ContingentPlan:
         (None,) * len(structure.factors), (None,) * len(structure.modalities)
     )
     states = uncut(parts.pop("states"), [f.size for f in structure.factors], reach.states)
-    columns = jnp.arange(solution.space.shape.outcomes)
+    columns = solution.space.joint_outcomes
     outcomes = uncut(columns, [m.size for m in structure.modalities], reach.outcomes)
     return ContingentPlan(
         **parts, states=states, outcomes=jnp.stack(outcomes, 1), structure=structure

@@ -27,7 +27,7 @@ class _Iterate(NamedTuple):
     ahead: Array
     marginals: Array
     residual: Array
-    count: Array
+    number: Array
 
 
 @dataclasses.dataclass
@@ -81,7 +81,7 @@ def iterate(
         )
         first = sweep.sum_over_actions(values[0])
         free_energy = -logs.logsumexp(on_actions[0]) - offset + logs.peak(first)[0]
-        return _Iterate(old.due, due, ahead, marginals, change, old.count + 1), free_energy
+        return _Iterate(old.due, due, ahead, marginals, change, old.number + 1), free_energy
 
     def one_iteration(carry: tuple[_Iterate, Array], _: None) -> tuple[Any, Array]:
         carry = lax.cond(carry[0].residual > tolerance, improve, lambda *same: same, *carry)
@@ -92,7 +92,7 @@ def iterate(
     ahead, marginals = jnp.zeros_like(flat[1]), jnp.zeros_like(problem.log_priors)
     start = _Iterate(flat, flat, ahead, marginals, jnp.array(jnp.inf, float), jnp.int32(0))
     (last, _), energies = lax.scan(one_iteration, (start, jnp.zeros(())), length=iterations)
-    report = Report(False, iterations=last.count, residual=last.residual, free_energy=energies)
+    report = Report(False, iterations=last.number, residual=last.residual, free_energy=energies)
     return Iterated(
         problem, report, chain.states, scored(last.sent).scores, chain.wishful, last.marginals
     )

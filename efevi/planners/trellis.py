@@ -4,6 +4,7 @@ The nodes are states for `VMP` and beliefs for `OpenLoop`.
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -99,7 +100,7 @@ class Trellis(Solution):
         return opening // places % count
 
 
-def path_sums(scores: list[Array]) -> Array:
+def path_sums(scores: Sequence[Array]) -> Array:
     """Add up a tree's scores, given level by level as (parents, actions), to one per leaf."""
     totals = jnp.zeros(1)
     for level in scores:

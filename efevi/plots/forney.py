@@ -1,4 +1,4 @@
-"""One time slice of the graph that a plan ran, in Forney style: nodes are boxes, variables lines."""
+"""One time slice of the graph that ran, in Forney style: nodes are boxes, variables lines."""
 
 from typing import Any
 
@@ -117,4 +117,5 @@ def _draw_node(axes: Axes, place: Any, vertex: str, about: dict[str, Any]) -> No
     colour = colours.get(type(about.get("node")), BLUE if about["kind"] == "term" else INK)
     text = "=" if about["kind"] == "equality" else vertex.replace("(", "\n").removesuffix(")")
     box = {"boxstyle": "square,pad=0.4", "facecolor": _tint(colour), "edgecolor": colour}
-    axes.text(*place, text, ha="center", va="center", size=8, bbox=box, zorder=2, parse_math=False)
+    x, y = place
+    axes.text(x, y, text, ha="center", va="center", size=8, bbox=box, zorder=2, parse_math=False)

@@ -20,7 +20,7 @@ from efevi.planners.entry import check_preference_rows, choose_planner
 from efevi.planners.vmp import VMP
 from efevi.rollouts import devices
 from efevi.rollouts.table import tidy_table
-from efevi.rollouts.trial import Trajectory, run_trial
+from efevi.rollouts.trial import Trajectory, run_trial, seed_words, trial_keys
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -109,11 +109,7 @@ def rollout(
 
     length = max(n for n in range(1, TRIALS_PER_CALL + 1) if trials % n == 0)
     program = _Program(steps, length, after_trial, record)
-    shared = (
-        _specialised(agent, varied),
-        environment,
-        np.array([seed >> 32, seed], np.int64).astype(np.uint32),
-    )
+    shared = (_specialised(agent, varied), environment, seed_words(seed))
     results, learned = _run_in_pieces(program, shared, varied, agents, trials, progress)
     return Rollout(results, learned, agent.model)
 
@@ -179,12 +175,11 @@ class _Program:
         varied = dict(varied)
         environment = varied.pop("environment", environment)
         agent = agent.replace(**varied)
-        stream = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), number)
 
         def one_trial(learned: dict[str, Any], trial: Array) -> tuple[Any, Any]:
             start = _with_learned(agent.model, learned)
-            key = jax.random.fold_in(stream, trial)
-            model, trajectory = run_trial(agent, environment, start, key, self.steps)
+            keys = trial_keys(seed, number, trial, self.steps)
+            model, trajectory = run_trial(agent, environment, start, keys)
             if self.after_trial is not None:
                 model = self.after_trial(model, trajectory)
             kept = trajectory if self.record is None else self.record(start, trajectory)
@@ -218,7 +213,11 @@ def _run_in_pieces(
 
     results, final = None, jax.tree.map(lambda table: np.empty(table.shape, table.dtype), start)
     with tqdm(
-        total=agents * trials, unit="trial", delay=3, leave=False, disable=not progress
+        total=agents * trials,
+        unit="trial",
+        delay=3,
+        leave=False,
+        disable=None if progress else True,
     ) as bar:
         for first in range(0, agents, size):
             count = min(size, agents - first)

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from efevi.model.belief import Belief
 from efevi.model.events import read_observation
 from efevi.model.model import Model
 from efevi.planners.result import Plan
+from efevi.rollouts.trial import seed_words, trial_keys
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,21 +84,19 @@ def run_episodes(
         model, known_plans = agent.model, {}  # type: ignore[var-annotated]
         for number in range(episodes):
             follower = None if replan else _Follower(agent, {} if agent.learning else known_plans)
-            episode = _play(agent, environment, model, _keys(seed, number, steps), follower)
+            episode = _play(
+                agent, environment, model, _keys(seed_words(seed), number, steps), follower
+            )
             model = episode.model
             yield episode
 
     return played()
 
 
-def _keys(seed: int, episode: int, steps: int) -> list[Any]:
-    bits = np.random.default_rng([seed, episode]).integers(2**32, size=(2 * steps + 2, 2))
-    return _wrap(bits.astype(np.uint32))
-
-
-@jax.jit
-def _wrap(bits: Any) -> list[Any]:
-    return list(jax.random.wrap_key_data(bits, impl="threefry2x32"))
+@partial(jax.jit, static_argnums=2)
+def _keys(words: Any, episode: int, steps: int) -> list[Any]:
+    """The keys of the first agent of a `rollout` with the same seed."""
+    return list(trial_keys(words, 0, episode, steps)[:-1])
 
 
 class _Follower:

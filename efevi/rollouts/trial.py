@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from efevi.agent import Agent, AgentState
@@ -47,10 +48,27 @@ class Trajectory(NamedTuple):
     status: Array
 
 
+def seed_words(seed: int) -> np.ndarray:
+    return np.random.SeedSequence(seed).generate_state(2)
+
+
+def trial_keys(words: Any, agent: Any, trial: Any, steps: int) -> Array:
+    """A trial's keys: one to start it, then one to choose and one to move at each step.
+
+    Distinct keys give independent streams, so they are simply counted off from the seed. Each
+    `split` or `fold_in` would compile another copy of the cipher.
+    """
+    count = 2 * steps + 3
+    numbers = jnp.uint32(trial) * count + jnp.arange(count, dtype=jnp.uint32)
+    data = jnp.stack([jnp.full(count, agent, jnp.uint32), numbers], 1) + words
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
 def run_trial(
-    agent: Agent, environment: Environment, model: Model, key: Array, steps: int
+    agent: Agent, environment: Environment, model: Model, keys: Array
 ) -> tuple[Model, Trajectory]:
     """Play one trial with `model`, and return the model as the agent has learned it."""
+    steps = (len(keys) - 3) // 2
 
     def decide(state: AgentState, key: Array) -> tuple[Array, ...]:
         chosen, plan = agent.decide(state, key)
@@ -93,7 +111,6 @@ def run_trial(
         )
         return (AgentState(learned, belief, action, t + 1), following, action >= 0), (record, seen)
 
-    keys = jax.random.split(key, 2 * steps + 3)
     first = jax.tree.map(jnp.asarray, environment.reset(keys[0]))
     first = first._replace(reward=jnp.asarray(first.reward, float))
     timeline = (jnp.arange(steps + 1, dtype=jnp.int32), keys[1::2], keys[2::2])

@@ -73,7 +73,7 @@ class _DoorKey(GymEnvironment):
 
 
 def read_view(observation: Any) -> tuple[int, str]:
-    """MiniGrid's observation as a label: the direction, and the image from its far row to the near."""
+    """MiniGrid's observation as a label: the direction, and the image, far row first."""
     cells = observation["image"].transpose(1, 0, 2).reshape(-1, 3).tolist()
     symbols = [_SYMBOLS.get(kind) or (OPEN, CLOSED, LOCKED)[state] for kind, _, state in cells]
     return int(observation["direction"]), "".join(symbols)

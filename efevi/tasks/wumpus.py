@@ -1,4 +1,4 @@
-"""A Wumpus world after Nuijten et al. (arXiv 2606.04935): find the gold, and sense before you step."""
+"""A Wumpus world after Nuijten et al. (arXiv 2606.04935): sense before you step."""
 
 import functools
 from collections import defaultdict

@@ -56,7 +56,7 @@ def test_gradients_match_finite_differences(float64, planner, horizon, tables, v
     both = jax.jit(jax.value_and_grad(value))
     slope = (both(1e-6)[0] - both(-1e-6)[0]) / 2e-6
     assert abs(slope) > 1e-3
-    assert both(0.0)[1] == pytest.approx(slope, rel=1e-5)
+    assert both(0.0)[1] == pytest.approx(float(slope), rel=1e-5)
 
 
 @pytest.mark.parametrize(

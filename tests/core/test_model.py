@@ -32,9 +32,15 @@ def with_entry(place, value):
 @pytest.mark.parametrize(
     ("tables", "message"),
     [
-        (changed("A", 1, with_entry((slice(None), 2), [0.5, 0.4])), r"Column \[place='c'\] of A\[1\].* sums to 0.9"),
+        (
+            changed("A", 1, with_entry((slice(None), 2), [0.5, 0.4])),
+            r"Column \[place='c'\] of A\[1\].* sums to 0.9",
+        ),
         (changed("A", 1, with_entry((slice(None), 2), 0)), "sums to 0,"),
-        (changed("B", 0, with_entry((slice(None), 1, 2), 0)), r"place='b', action='jump'\] of B\[0\]"),
+        (
+            changed("B", 0, with_entry((slice(None), 1, 2), 0)),
+            r"place='b', action='jump'\] of B\[0\]",
+        ),
         (changed("D", 1, lambda d: 0.9 * d), r"D\[1\] \('weather'\) sums to 0.9"),
         (changed("A", 1, with_entry((1, 3), -0.1)), r"-0.1 at \[sound='roar', place='d'\]"),
         (changed("B", 1, with_entry((0, 1, 0), np.nan)), "holds nan"),
@@ -47,7 +53,10 @@ def with_entry(place, value):
         (random_tables(0) | {"A_dependencies": [[0, 1]]}, "1 lists, but A has 2"),
         (random_tables(0) | {"A_dependencies": [[0, 2], [0]]}, "no factor 2"),
         (random_tables(0) | {"A_dependencies": [[0, 0], [0]]}, "twice"),
-        (random_tables(0) | {"B_dependencies": [[0, 1], [1]]}, r"B\[0\] has shape \(4, 4, 3\).*\(4, 4, 2, actions\)"),
+        (
+            random_tables(0) | {"B_dependencies": [[0, 1], [1]]},
+            r"B\[0\] has shape \(4, 4, 3\).*\(4, 4, 2, actions\)",
+        ),
         (random_tables(0) | {"D": [np.ones(4) / 4]}, "D has 1 entries, but it needs 2"),
         (random_tables(0) | {"goal": np.full((4, 2), 2)}, "between 0 and 1"),
         (random_tables(0) | {"action_prior": [0.5, 0.5]}, r"action_prior has shape \(2,\)"),
@@ -56,7 +65,7 @@ def with_entry(place, value):
         (random_tables(0) | {"actions": ["a", "a", "b"]}, "repeats a label"),
         (random_tables(0) | {"actions": ["a", "b"]}, "2 labels, but the tables have 3"),
     ],
-)  # fmt: skip
+)
 def test_wrong_tables_are_refused_with_their_place(tables, message):
     with pytest.raises(ValueError, match=message):
         efevi.Model(**tables)

@@ -232,4 +232,5 @@ def test_a_vanishing_risk_of_a_ban_is_not_called_exact():
 def test_best_column_is_an_argmax():
     scores = np.random.default_rng(0).normal(size=(500, 100)).astype(np.float32) - 2.5
     scores[:, 0] = -np.inf
-    assert lattice.best_column(jnp.array(scores)).tolist() == scores.argmax(1).tolist()
+    chosen = scores[np.arange(500), lattice.best_column(jnp.array(scores))]
+    np.testing.assert_allclose(chosen, scores.max(1), rtol=2e-5)

@@ -129,11 +129,14 @@ import sys, jax, numpy as np
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 if len(sys.argv) > 2:
-    jax.distributed.initialize(f"127.0.0.1:{sys.argv[2]}", 2, int(sys.argv[3]), coordinator_bind_address=f"127.0.0.1:{sys.argv[2]}")
+    address = f"127.0.0.1:{sys.argv[2]}"
+    jax.distributed.initialize(address, 2, int(sys.argv[3]), coordinator_bind_address=address)
 import efevi, lexmaze
-agent = efevi.Agent(lexmaze.lexical_model(), 4, gamma=4.0, choose="marginal", sample=True, learning=efevi.Learning())
+settings = {"gamma": 4.0, "choose": "marginal", "sample": True, "learning": efevi.Learning()}
+agent = efevi.Agent(lexmaze.lexical_model(), 4, **settings)
 run = efevi.rollout(agent, lexmaze.lexical_environment(), steps=5, trials=4, agents=6, seed=3)
-np.savez(sys.argv[1], action=run.trials.action, counts=run.learned["pA"][2], devices=jax.device_count())
+results = {"action": run.trials.action, "counts": run.learned["pA"][2]}
+np.savez(sys.argv[1], devices=jax.device_count(), **results)
 """
 
 

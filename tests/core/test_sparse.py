@@ -61,4 +61,4 @@ def test_sparse_tables_give_what_dense_ones_do(planner):
         efevi.plan(efevi.Model(**t), horizon=horizon, planner=planner) for t in (tables, sparse)
     )
     np.testing.assert_allclose(first.action_probs, second.action_probs, atol=1e-5)
-    assert first.efe == pytest.approx(second.efe, abs=1e-5)
+    assert first.efe == pytest.approx(float(second.efe), abs=1e-5)

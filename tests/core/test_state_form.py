@@ -49,7 +49,7 @@ def test_the_best_sequence_reads_the_cue_and_only_ambiguity_explains_it(maze):
 
 def test_a_goal_out_of_reach_has_no_plan(maze):
     for planner in (None, efevi.OpenLoop(), efevi.ClosedLoop()):
-        with pytest.raises(efevi.NoPlanError, match="No plan exists.*goal"):
+        with pytest.raises(efevi.NoPlanError, match=r"No plan exists.*goal"):
             efevi.plan(maze, horizon=1, planner=planner)
 
 

@@ -10,9 +10,7 @@ from efevi.tasks.doorkey import COMMANDS, Rules, read_view, true_state
 
 
 def walks(episodes):
-    return {
-        tuple(int(m.percept.state[0]) + 1 for m in e.moments) + (e.total_reward,) for e in episodes
-    }
+    return {(*(int(m.percept.state[0]) + 1 for m in e.moments), e.total_reward) for e in episodes}
 
 
 @pytest.mark.parametrize(

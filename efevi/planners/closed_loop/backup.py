@@ -42,7 +42,7 @@ class _Ahead(NamedTuple):
     vectors: Array
     bonus: Array
     beliefs: Row
-    count: Array
+    used: Array
 
 
 def split_rules(problem: Problem) -> tuple[list[Rule], list[Rule]]:
@@ -70,7 +70,7 @@ def back_up(problem: Problem, space: Space, found: Lattice, soft: bool) -> tuple
             t >= problem.steps_left,
             lambda: _Step(problem, space, soft, t, ahead, priors).run(layer),
         )
-        return _Ahead(vectors, bonus, layer.beliefs, layer.count), (decisions, merit)
+        return _Ahead(vectors, bonus, layer.beliefs, layer.used), (decisions, merit)
 
     width = found.links.shape[1]
     beliefs = jax.tree.map(lambda part: jnp.zeros_like(part[0]), found.beliefs)
@@ -93,17 +93,17 @@ class _Step:
     def run(self, layer: Lattice) -> tuple[tuple[Array, Array, Decisions], Array]:
         merit = self._merit()
         nodes = (layer.beliefs, self._complete(layer, merit))
-        return map_live(lambda node: self._decide(*node), nodes, layer.count), merit
+        return map_live(lambda node: self._decide(*node), nodes, layer.used), merit
 
     def _merit(self) -> Array:
-        """A (states, next nodes) table. The node to follow is the best in a belief's product with it."""
+        """A (states, next nodes) table, whose product with a belief ranks the nodes for it."""
         space, ahead = self.space, lax.stop_gradient(self.ahead)
         merit = ahead.vectors
         if self.bonus_rules:
             dense = jax.vmap(lambda row: space.block(row).values.reshape(-1))(ahead.beliefs)
             merit = dense / logs.nonzero(jnp.linalg.norm(dense, axis=1, keepdims=True))
         return jnp.where(
-            jnp.arange(len(merit)) < ahead.count, jnp.maximum(merit.T, WORST), 2 * WORST
+            jnp.arange(len(merit)) < ahead.used, jnp.maximum(merit.T, WORST), 2 * WORST
         )
 
     def _complete(self, layer: Lattice, merit: Array) -> Array:
@@ -123,7 +123,7 @@ class _Step:
         generic = best(by_outcome(lax.stop_gradient(space.emissions), merit))
         chosen = lax.cond(
             layer.overflowed,
-            lambda: map_live(own_best, lax.stop_gradient(layer.beliefs), layer.count),
+            lambda: map_live(own_best, lax.stop_gradient(layer.beliefs), layer.used),
             lambda: jnp.broadcast_to(generic, layer.links.shape),
         )
         return jnp.where(layer.links >= 0, layer.links, chosen)

@@ -85,7 +85,7 @@ class ClosedLoop(Planner):
         )
         exact = ~found.overflowed.any() & ~problem.may_miss_a_ban(found.beliefs.weights)
         report = Report(exact, merged=found.dropped.max())
-        return Branching(problem, report, space, found.beliefs, found.count, decisions)
+        return Branching(problem, report, space, found.beliefs, found.used, decisions)
 
 
 _NO_GRADIENT = (
@@ -114,6 +114,11 @@ def _with_sparse_tables(model: Model) -> tuple[Model, int]:
 
 
 def _reserve(problem: Problem, shape: Shape, width: int, soft: bool) -> None:
+    if shape.joint_outcomes >= 2**31:
+        raise ValueError(
+            f"ClosedLoop would branch on {shape.joint_outcomes:.3g} joint outcomes, past the limit "
+            "of 2**31. Merge the modalities into one that lists only the possible combinations."
+        )
     actions = problem.num_actions
     tables = shape.states * (shape.move_branches * actions + shape.outcome_branches)
     per_step = width * (2 * shape.slots + 3 * actions * shape.outcomes) + shape.states
@@ -214,7 +219,7 @@ class Branching(Solution):
     report: Report
     space: Space
     beliefs: Row
-    count: Array
+    used: Array
     decisions: Decisions
 
     def first_messages(self, gamma: Array, log_priors: Array) -> tuple[Array, Array]:
@@ -265,7 +270,7 @@ class Branching(Solution):
     def contingent(self) -> dict[str, Array]:
         """The decision points as arrays, for `ContingentPlan`."""
         actions = self._actions()
-        in_use = jnp.arange(actions.shape[1]) < self.count[:, None]
+        in_use = jnp.arange(actions.shape[1]) < self.used[:, None]
         chances = lax.map(lambda layer: jax.vmap(self._chances)(*layer), (self.beliefs, actions))
         return {
             "actions": jnp.where(in_use, actions, -1),

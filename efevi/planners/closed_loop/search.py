@@ -25,7 +25,7 @@ class Lattice(NamedTuple):
     """The decision points of each step. Axis 0 is time and axis 1 the node."""
 
     beliefs: Row
-    count: Array
+    used: Array
     links: Array
     """For each (node, action, outcome), the next node, or −1 if that belief was not kept."""
     overflowed: Array
@@ -145,7 +145,7 @@ def _grow(
             else lattice.best_column(posterior @ space.at(guide.merit, belief)),
         )
 
-    following = map_live(materialise, (sources, kept_totals), choice.count)
+    following = map_live(materialise, (sources, kept_totals), choice.used)
     links = jnp.where(live, choice.node, -1).reshape(width, actions, outcomes)
     dropped = jnp.sum(jnp.where(choice.node < 0, logs.normalise(rank), 0))
-    return following, (choice.count, links, choice.overflowed, dropped)
+    return following, (choice.used, links, choice.overflowed, dropped)

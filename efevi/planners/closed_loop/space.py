@@ -29,7 +29,9 @@ class Shape(NamedTuple):
     """The sizes that set the cost of a step, known before anything is built."""
 
     states: int
+    joint_outcomes: int
     outcomes: int
+    """At most this many of the joint outcomes are listed by the tables."""
     move_branches: int
     outcome_branches: int
     slots: int
@@ -41,8 +43,8 @@ class Shape(NamedTuple):
         states, moves = schedule.num_states(axes), math.prod(schedule.branching(axes))
         outcomes = math.prod(table.shape[0] for table in tables)
         emitted = math.prod(len(column_probs(table)) for table in tables)
-        is_short = 0 < support * moves < states and emitted < outcomes
-        return cls(states, outcomes, moves, emitted, support if is_short else states)
+        slots = support if 0 < support * moves < states and emitted < outcomes else states
+        return cls(states, outcomes, min(outcomes, emitted * states), moves, emitted, slots)
 
     @property
     def is_dense(self) -> bool:
@@ -59,10 +61,16 @@ class Space:
     def __init__(self, schedule: Schedule, shape: Shape) -> None:
         self.shape, self.num_actions = shape, schedule.num_actions
         self.states = states = JointStates(schedule, list(schedule.transitions))
-        columns = states.over_states(
+        by_state = states.over_states(
             lambda x: joint_column(schedule.observations, states.values_at(x, edges.state))
         )
-        emissions = jax.tree.map(jnp.transpose, columns)
+        emissions = jax.tree.map(jnp.transpose, by_state)
+        self.joint_outcomes = jnp.arange(shape.outcomes)
+        if shape.outcomes < shape.joint_outcomes:
+            self.joint_outcomes, columns = jnp.unique(
+                emissions.indices, return_inverse=True, size=shape.outcomes
+            )
+            emissions = Sparse(columns.astype(jnp.int32), emissions.probs, shape.outcomes)
         self.emissions = _like(emissions, schedule.observations)
         self.moves = _like(states.moves, schedule.transitions.values())
 

@@ -1,0 +1,160 @@
+"""Everything else that users call: models, filtering, agents, rollouts, ClosedLoop and commands."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pymdp.agent import Agent
+from pymdp.envs import PymdpEnv, rollout
+
+import efevi
+from comparisons.benchmarks.sizes import SEED, ring, shaped_models
+from comparisons.benchmarks.timing import Seconds, Timing, clock, compare
+from comparisons.models import slippery_grid
+from comparisons.parity.sophisticated import SOFTMAX, unpruned_search
+from lexmaze import lexical_model
+
+
+def _building(name: str, model: efevi.Model) -> Timing:
+    links = {
+        f"{n}_dependencies": [list(d) for d in getattr(model, f"{n}_dependencies")] for n in "AB"
+    }
+    tables = {n: [np.asarray(table) for table in getattr(model, n)] for n in "ABCD"}
+
+    def theirs() -> Any:
+        return Agent(**jax.tree.map(jnp.asarray, tables), **links)
+
+    return compare(f"Model: {name}", lambda: lambda: efevi.Model(**tables, **links), lambda: theirs)  # type: ignore[arg-type]
+
+
+def _filtering(name: str, model: efevi.Model, in_pymdp: bool = True) -> Timing:
+    seen, belief = [0] * len(model.A), list(model.D)
+
+    def theirs() -> Callable[[], Any]:
+        agent = efevi.interop.to_pymdp(model)
+        step = jax.jit(lambda o, u, qs: agent.infer_states(o, agent.update_empirical_prior(u, qs)))
+        action = jnp.zeros((1, len(model.B)), int)
+        return partial(
+            step, [jnp.zeros((1, 1), int)] * len(seen), action, [d[:, None] for d in agent.D]
+        )
+
+    def ours() -> Any:
+        return efevi.update(model, belief, seen, 0).free_energy
+
+    return compare(f"update: {name}", lambda: ours, theirs if in_pymdp else None)
+
+
+def _stepping(name: str, model: efevi.Model, horizon: int) -> Timing:
+    seen = efevi.Simulator(model).reset(jax.random.key(0)).observation.tolist()
+
+    def ours() -> Callable[[], Any]:
+        agent = efevi.Agent(model, horizon, gamma=4.0)
+        state = agent.reset()
+        return lambda: agent.step(state, seen)[1].action
+
+    def theirs() -> Callable[[], Any]:
+        agent = efevi.interop.to_pymdp(model, policy_len=horizon, gamma=4.0)
+
+        @jax.jit
+        def step(observation: Any, prior: Any) -> Any:
+            qs = agent.infer_states(observation, prior)
+            action = agent.sample_action(agent.infer_policies(qs)[0])
+            return action, agent.update_empirical_prior(action, qs)
+
+        return partial(step, [jnp.full((1, 1), outcome) for outcome in seen], agent.D)
+
+    return compare(f"Agent.step: {name}, horizon {horizon}", ours, theirs)
+
+
+def _rolling(name: str, model: efevi.Model, horizon: int, agents: int, steps: int = 10) -> Timing:
+    def ours() -> Callable[[], Any]:
+        agent, world = efevi.Agent(model, horizon, gamma=4.0), efevi.Simulator(model)
+        return lambda: efevi.rollout(agent, world, steps=steps, agents=agents).trials.action
+
+    def theirs() -> Callable[[], Any]:
+        agent = efevi.interop.to_pymdp(model, policy_len=horizon, gamma=4.0, batch_size=agents)
+        world = PymdpEnv(
+            *map(list, (model.A, model.B, model.D)), agent.A_dependencies, agent.B_dependencies
+        )
+        run = jax.jit(lambda key: rollout(agent, world, steps - 1, key)[1]["action"])
+        return partial(run, jax.random.PRNGKey(0))
+
+    return compare(
+        f"rollout: {name}, horizon {horizon}", ours, theirs, f"{agents} × {steps} decisions"
+    )
+
+
+def calls() -> list[Timing]:
+    small = {"lexical": lexical_model(), "slippery grid": slippery_grid(SEED)}
+    largest = {
+        n: m
+        for n, m, _ in shaped_models()
+        if n in ("1,000 dense states", "20 factors", "50 modalities")
+    }
+    return [
+        *(_building(*case) for case in (small | largest).items() if case[0] != "20 factors"),
+        *(_filtering(*case) for case in (small | largest).items()),
+        *(_filtering(f"{n:,} sparse states", ring(n, 0.2), False) for n in (10**5, 10**6)),
+        *(_stepping(*case, horizon) for case in small.items() for horizon in (4, 6)),
+        *(_rolling(*case, 4, agents) for case in small.items() for agents in (1, 100)),
+    ]
+
+
+def closed_loop() -> list[Timing]:
+    model = lexical_model(0.95)
+
+    def ours(horizon: int) -> Callable[[], Any]:
+        return lambda: efevi.plan(model, horizon=horizon, planner=SOFTMAX).action_probs
+
+    def theirs(horizon: int) -> Callable[[], Any]:
+        agent, search = efevi.interop.to_pymdp(model), unpruned_search(horizon)
+        return partial(jax.jit(lambda qs: search(agent, qs)[0]), [d[:, None] for d in agent.D])
+
+    return [
+        compare(f"horizon {h}", partial(ours, h), partial(theirs, h) if h <= 4 else None)
+        for h in (2, 3, 4, 50, 500)
+    ]
+
+
+def commands() -> list[Timing]:
+    """Whole processes. Cold has an empty compilation cache, and warm reuses it."""
+    lines = [
+        "efevi run tmaze",
+        "efevi run stochastic-maze --episodes 100",
+        "efevi run doorkey --size 6 --view 7 --episodes 100",
+        "efevi run doorkey --size 8 --view 3 --episodes 100",
+        "efevi run wumpus --episodes 2000",
+        "lexmaze reproduce --out study",
+        "lexmaze simulate --participants 40 --trials 120 --seed 1 --out choices.csv",
+        "lexmaze fit choices.csv --out fit",
+    ]
+    timings = []
+    with tempfile.TemporaryDirectory() as folder:
+        for number, line in enumerate(lines):
+            run = partial(_python, ["-m", *line.split()], folder, f"cache-{number}")
+            timings.append(Timing(f"`{line}`", Seconds(clock(run), clock(run))))
+        imports = [
+            [
+                clock(partial(_python, ["-c", f"import {name}"], folder, ""))
+                for name in ("efevi", "jax")
+            ]
+            for _ in range(7)
+        ]
+    ours, bare = map(statistics.median, zip(*imports, strict=True))
+    note = f"{ours / bare:.2f} times as long as `import jax`"
+    return [*timings, Timing("`import efevi`", Seconds(imports[0][0], ours), note=note)]
+
+
+def _python(arguments: list[str], folder: str, cache: str) -> None:
+    settings = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/{cache}"}
+    subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=settings, check=True, capture_output=True
+    )

@@ -1,0 +1,68 @@
+"""`efevi.plan` on models of many shapes and sizes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+import efevi
+from comparisons.benchmarks.pairs import time_plan
+from comparisons.benchmarks.timing import Timing
+from comparisons.models import random_model, slippery_grid
+
+SEED = 2027
+
+
+def stochastic() -> list[Timing]:
+    """Models on which the default is `OpenLoop`."""
+    families = {
+        "slippery 5 × 5 grid, 4 actions": slippery_grid(SEED),
+        "slippery 5 × 5 grid, 5 actions": slippery_grid(SEED, stay=True),
+        "random, 8 states, 4 actions": random_model(SEED),
+    }
+    return [
+        time_plan(f"{name}, horizon {horizon:,}", model, horizon)
+        for name, model in families.items()
+        for horizon in (2, 3, 4, 5, 6, 7, 8, 100, 1000)
+    ]
+
+
+def ring(states: int, slip: float) -> efevi.Model:
+    """A sparse walk around a ring, with a noisy position sensor."""
+    cells = np.arange(states)
+    reached = (cells[:, None] + [-1, 1, 2]) % states
+    moves = efevi.Sparse.deterministic(reached, states)
+    if slip:
+        stays = np.broadcast_to(cells[:, None], reached.shape)
+        chances = np.broadcast_to([[[1 - slip]], [[slip]]], (2, states, 3))
+        moves = efevi.Sparse([reached, stays], chances, states)
+    noise = np.broadcast_to([[0.8], [0.2]], (2, states))
+    sensor = efevi.Sparse([cells, (cells + 1) % states], noise, states)
+    return efevi.Model([sensor], [moves], [np.sin(cells)], [cells == 0])
+
+
+def shaped_models() -> Iterator[tuple[str, efevi.Model, int]]:
+    """A name, a model and a horizon, with one size varied at a time."""
+    for states in (2, 10, 100, 1000):
+        yield f"{states:,} dense states", random_model(SEED, (states,)), 5
+    for actions, horizon in ((2, 10), (8, 4), (16, 3), (64, 2), (64, 3)):
+        yield f"{actions} actions", random_model(SEED, actions=(actions,)), horizon
+    for count in (2, 5, 20):
+        own = [[f] for f in range(count)]
+        shared = {"A_dependencies": own, "B_action_dependencies": [[0]] * count}
+        yield f"{count} factors", random_model(SEED, (4,) * count, (3,) * count, **shared), 5  # type: ignore[arg-type]
+    for count in (5, 50):
+        yield f"{count} modalities", random_model(SEED, outcomes=(3,) * count), 5
+
+
+def shapes() -> list[Timing]:
+    timings = [time_plan(f"{name}, horizon {h}", model, h) for name, model, h in shaped_models()]
+    for states in (10**3, 10**4, 10**5, 10**6):
+        name = f"{states:,} sparse states"
+        timings += [
+            time_plan(f"{name}, sure moves, horizon 20", ring(states, 0), 20),
+            time_plan(f"{name}, slipping, horizon 20", ring(states, 0.2), 20),
+            time_plan(
+                f"{name}, slipping, horizon 8", ring(states, 0.2), 8, planner=efevi.ClosedLoop(32)
+            ),
+        ]
+    return timings
