@@ -68,7 +68,7 @@ def counts_of(values: Values, trial: Trials) -> Array:
 
 
 @functools.cache
-def _button_skeleton(x64: bool) -> efevi.Model:
+def _button_skeleton(precision: np.dtype) -> efevi.Model:
     """Built once for each precision, since a model keeps the one that it was built in."""
 
     def press(stage: str, action: str) -> str:
@@ -93,7 +93,7 @@ def _button_skeleton(x64: bool) -> efevi.Model:
 
 def button_model(counts: Any, trial: Trials) -> efevi.Model:
     """`one-hint` cut down to a participant's buttons: no walking, no waiting, and a free hint."""
-    skeleton = _button_skeleton(jax.config.jax_enable_x64)
+    skeleton = _button_skeleton(jnp.result_type(float))
     at_hint = (slice(len(HINTS)), BUTTONS.index("hint"))
     screen = jnp.asarray(skeleton.A[0], float).at[at_hint].set(counts / counts.sum(0))
     # Nobody may decline to respond. Payoffs measured from the lower one make that never pay.
