@@ -17,7 +17,6 @@ from efevi.interop import policy_search, to_pymdp
 STEPS = 40
 OWN_HORIZONS = range(1, 6)
 HOOK_HORIZONS = (10, 20, 50)
-FAR_ENOUGH = 20
 CHEESE, SHOCK = 1, 2
 
 
@@ -33,7 +32,7 @@ def large_cue_chain() -> Task:
 
 
 def run() -> bool:
-    """The hook must find the cheese in every world, without a shock, once it sees far enough."""
+    """The hook must find the cheese in every world, without a shock."""
     title = (
         f"Cue chaining on a 10 x 10 grid, in pymdp's rollout: {STEPS} steps in each of its 8 "
         "worlds\n(4 places for the second cue, 2 for the cheese), with pymdp's default settings."
@@ -53,7 +52,7 @@ def _rows() -> Iterator[Row]:
             "planner": "hook",
             "horizon": horizon,
             **found,
-            "ok": is_solved or horizon < FAR_ENOUGH,
+            "ok": is_solved,
         }
 
 

@@ -45,17 +45,21 @@ def comparisons(horizon: int) -> Iterator[Comparison]:
     models = [lexical_model(validity) for validity in VALIDITIES]
     # pymdp takes a while to list its policies, so one agent is given each hint table in turn.
     agent = to_pymdp(models[0], policy_len=horizon)
-    agents = [tree_at(lambda a: a.A, agent, [table[None] for table in m.A]) for m in models]
+    agents = [tree_at(lambda a: a.A, agent, jax.tree.map(_batch_of_one, list(m.A))) for m in models]
     stages = np.eye(models[0].factors[0].size)
     grid = itertools.product(stages, BELIEFS, agents, GAMMAS)
     for stage, first, agent, gamma in itertools.islice(grid, 0, None, STRIDES.get(horizon)):
         yield compare(agent, [stage, np.array([first, 1 - first])], gamma=gamma)
 
 
+def _batch_of_one(table: jax.Array) -> jax.Array:
+    return table[None]
+
+
 def goal_model(validity: float) -> efevi.Model:
     """The maze as the state form needs it: no C, and the right response as the last step's goal."""
     model = lexical_model(validity)
-    is_correct = model.A[1][model.modalities[1].index("correct")]
+    is_correct = np.asarray(model.A[1])[model.modalities[1].index("correct")]
     return model.replace(C=None, goal=is_correct)
 
 
@@ -79,7 +83,7 @@ def _objectives() -> Iterator[Row]:
 
 
 def _reasons() -> str:
-    def nats(validity: float) -> tuple[float, float]:
+    def nats(validity: float) -> tuple[jax.Array, jax.Array]:
         model = lexical_model(validity)
         terms, ask = efevi.plan(model, horizon=1).alternatives.terms, model.action.index("hint")
         return abs(terms["Exploration(hint)"][ask, 0]), abs(terms["Ambiguity(hint)"][ask, 0])

@@ -24,7 +24,7 @@ def _with_action_prior(seed: int) -> efevi.Model:
 def _with_certain_moves(seed: int) -> efevi.Model:
     """The start is unknown, but many sequences predict the same belief."""
     model = random_model(seed, states=(4,))
-    return model.replace(B=[np.moveaxis(np.eye(4)[model.B[0].argmax(0)], -1, 0)])
+    return model.replace(B=[np.moveaxis(np.eye(4)[np.asarray(model.B[0]).argmax(0)], -1, 0)])
 
 
 FAMILIES: dict[str, tuple[Callable[[int], efevi.Model], int]] = {
