@@ -8,6 +8,7 @@ import functools
 import numbers
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -42,8 +43,8 @@ def _feedback(stage: str, reading: str) -> str:
 
 
 @functools.cache
-def _skeleton(variant: str) -> efevi.Model:
-    """The maze with a perfect hint and no preferences."""
+def _skeleton(variant: str, x64: bool) -> efevi.Model:
+    """The maze with a perfect hint and no preferences, in the float type that JAX is set to."""
     if variant not in VARIANTS:
         raise ValueError(f"variant must be one of {', '.join(VARIANTS)}, not {variant!r}.")
     places = COMMANDS if variant == "continuing" else (*COMMANDS, "end")
@@ -96,7 +97,7 @@ def lexical_model(
     for name, chance in {"validity": validity, "prior": prior}.items():
         if isinstance(chance, numbers.Real) and not 0 <= float(chance) <= 1:
             raise ValueError(f"{name} must be a probability from 0 to 1, not {chance}.")
-    skeleton = _skeleton(variant)
+    skeleton = _skeleton(variant, jax.enable_x64.value)
     stages = skeleton.factors[0].size
     at_hint = (np.arange(stages) == HINT)[:, None]
     if validity is None:

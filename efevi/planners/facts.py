@@ -65,9 +65,9 @@ def preference_rows(model: Model) -> tuple[float, int]:
     return min(rows, default=(math.inf, 0))
 
 
-def rounded_up(count: int) -> int:
-    """The next power of 4. Shapes that follow the data take few values, so few are compiled."""
-    return 4 ** math.ceil((count - 1).bit_length() / 2)
+def rounded_up(count: int, least: int, step: int) -> int:
+    """The first of least, least × step, ... to hold `count`, so that few shapes are compiled."""
+    return least if count <= least else rounded_up(count, least * step, step)
 
 
 def possible(belief: AnyBelief) -> list[tuple[tuple[int, ...], Any]]:

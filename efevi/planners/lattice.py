@@ -38,6 +38,11 @@ def fingerprints(states: Array, probs: Array) -> tuple[Array, Array]:
     return first, _mix(first)
 
 
+def uniforms(keys: Array, seed: Array) -> Array:
+    """A number in (0, 1] for each fingerprint, as good as random and far cheaper."""
+    return ((_mix(keys + _mix(seed.astype(keys.dtype) + 1)) & 0xFFFFFF) + 1) / 2**24
+
+
 def are_equal(first: Array, second: Array) -> Array:
     """Whether two beliefs, along the last axis, differ by no more than a fingerprint allows."""
     slack = 2 ** DROPPED_BITS[first.dtype.itemsize] * float(jnp.finfo(first.dtype).eps)
@@ -76,7 +81,8 @@ def select(twin: Array, live: Array, rank: Array, width: int) -> Selection:
     """Keep the `width` distinct candidates of highest rank."""
     distinct = live & (twin == jnp.arange(len(twin)))
     rank = jnp.maximum(lax.stop_gradient(rank).astype(jnp.float32), jnp.finfo(jnp.float32).min)
-    kept = lax.top_k(jnp.where(distinct, rank, -jnp.inf), width)[1]
+    # Without the barrier, later slices can turn XLA's fast top-k into a full sort.
+    kept = lax.optimization_barrier(lax.top_k(jnp.where(distinct, rank, -jnp.inf), width))[1]
     places = jnp.full(len(twin), -1, jnp.int32).at[kept].set(jnp.arange(width, dtype=jnp.int32))
     total = distinct.sum(dtype=jnp.int32)
     return Selection(kept, jnp.minimum(total, width), pick(places, twin), total > width)

@@ -86,7 +86,7 @@ def _emitted(table: Any, kept: Sequence[Any]) -> np.ndarray:
 def _padded(seen: np.ndarray) -> np.ndarray | None:
     """The values seen, in one of a few lengths, so that few shapes are ever compiled."""
     values = np.flatnonzero(seen).astype(np.int32)
-    length = facts.rounded_up(max(len(values), LARGE // 2))
+    length = facts.rounded_up(len(values), least=LARGE // 2, step=4)
     if 2 * length > len(seen):
         return None
     return np.pad(values, (0, length - len(values)), constant_values=-1)

@@ -68,7 +68,7 @@ class ClosedLoop(Planner):
         if any(allowed is None for allowed in blocks):
             return model, 0
         now = math.prod(int(allowed.sum()) for allowed in blocks)
-        return model, facts.rounded_up(max(now, after_a_step))
+        return model, facts.rounded_up(max(now, after_a_step), least=4, step=8)
 
     def solve(self, problem: Problem, form: Form, support: int) -> Solution:
         shape, soft = Shape.of(problem.schedule, support), self.backup == "softmax"
@@ -147,8 +147,8 @@ def _rounds(
     informed = lax.stop_gradient(_informed_actions(problem, space))
 
     def one_round(policy: Array, merit: Array | None, number: Array) -> tuple[_Round, Array]:
-        keys = jax.random.split(jax.random.key(number), problem.horizon)
-        guide = Guide(informed, *lax.stop_gradient((policy, merit)), keys)
+        seeds = number * problem.horizon + problem.times
+        guide = Guide(informed, *lax.stop_gradient((policy, merit)), seeds)
         found = search(problem, _frozen(space), lax.stop_gradient(start), width, guide)
         # The root keeps its own weights, through which the gradient in the belief flows.
         beliefs = found.beliefs._replace(weights=found.beliefs.weights.at[0, 0].set(start.weights))

@@ -17,6 +17,8 @@ from efevi.probability import logs
 from efevi.probability.tables import as_sparse, pick
 
 RANDOM_ACTIONS = 0.2
+import os
+FOLLOW=float(os.environ.get("FOLLOW",1));NOISE=float(os.environ.get("NOISE",1))
 REVEALED = 0.1
 """The share of the earlier plan's weight that, at each step, goes on as if told the state."""
 
@@ -42,7 +44,7 @@ class Guide(NamedTuple):
     """The earlier plan's distribution over actions, shape (steps, nodes, actions)."""
     merit: Array | None
     """How well each of its next nodes suits each state, shape (steps, states, nodes)."""
-    key: Array
+    seed: Array
 
 
 class _Layer(NamedTuple):
@@ -111,23 +113,25 @@ def _grow(
     number = jnp.arange(len(chances), dtype=jnp.int32)
     live = (chances > 0) & (number < count * actions * outcomes)
     twin = lattice.first_twins(keys, live)
-    weights = logs.normalise(jnp.where(live, jnp.stack([informed, followed]), 0), 1).T
-    totals = jax.ops.segment_sum(weights, twin, len(twin))
-    rank = totals.sum(1)
+    weights = [logs.normalise(jnp.where(live, part, 0)) for part in (informed, followed)]
+    weights[1] *= FOLLOW
+    totals = [jax.ops.segment_sum(part, twin, len(twin)) for part in weights]
+    rank = totals[0] + totals[1]
     # Priority sampling: a light belief that is kept takes on the weight of those that were not,
     # so that the path it starts is followed to its end.
-    priority = rank / jax.random.uniform(guide.key, rank.shape, minval=1e-6)
+    priority = rank / lattice.uniforms(keys[0], guide.seed) ** NOISE
     choice = lattice.select(twin, live, priority, width)
-    least = jnp.where(choice.overflowed, priority[choice.kept[-1]], 0)
-    kept_totals = pick(totals * jnp.maximum(1, least / logs.nonzero(rank))[:, None], choice.kept)
+    least = jnp.where(choice.overflowed, pick(priority, choice.kept).min(), 0)
+    boost = jnp.maximum(1, least / logs.nonzero(pick(rank, choice.kept)))
+    kept_totals = [boost * pick(part, choice.kept) for part in totals]
 
     # Of equal beliefs, the heaviest passes on its place under the two policies.
-    own = jnp.where(live & (choice.node >= 0), weights.sum(1), -1)
+    own = jnp.where(live & (choice.node >= 0), weights[0] + weights[1], -1)
     heaviest = own == pick(jax.ops.segment_max(own, choice.node, width), choice.node)
     sources = jax.ops.segment_min(jnp.where(heaviest, number, len(twin)), choice.node, width)
     sources = jnp.minimum(sources, len(twin) - 1)
 
-    def materialise(inputs: tuple[Array, Array]) -> _Layer:
+    def materialise(inputs: tuple[Array, list[Array]]) -> _Layer:
         source, total = inputs
         parent, action, outcome = jnp.unravel_index(source, (width, actions, outcomes))
         node = jax.tree.map(lambda part: pick(part, parent), layer)
