@@ -49,8 +49,8 @@ def update(model: Model, belief: Any, observation: Any, action: Any = None) -> B
     belief = read_belief(model, belief)
     seen = read_observation(model.structure, observation)
     taken = None if action is None else read_action(model.structure, action)
-    posterior, culprit = _update(model, belief, seen, taken)
-    if not isinstance(culprit, jax.core.Tracer) and (place := np.asarray(culprit).item()) >= 0:
+    posterior = _update(model, belief, seen, taken)
+    if isinstance(posterior.culprit, np.ndarray) and (place := int(posterior.culprit) - 1) >= 0:
         modality, index = model.modalities[place], int(seen.indices[place])
         outcome = "The soft observation" if index < 0 else f"The outcome {modality.label(index)!r}"
         raise ValueError(
@@ -76,15 +76,11 @@ def prior_belief(model: Model) -> Belief:
     blocks = tuple(
         joint.marginal(blocks_of(model.D, in_logs=True), g, in_logs=True) for g in groups
     )
-    return Belief(
-        blocks, jnp.zeros(()), jnp.zeros(()), jnp.int32(Status.OK), model.structure, exact
-    )
+    return Belief.of(blocks, model.structure, exact)
 
 
 @jax.jit
-def _update(
-    model: Model, belief: AnyBelief, seen: Observation, action: Any
-) -> tuple[Belief, Array]:
+def _update(model: Model, belief: AnyBelief, seen: Observation, action: Any) -> Belief:
     groups, exact = belief_groups(model.structure)
     before = blocks_of(belief, in_logs=True)
     exact &= getattr(belief, "exact", True) and joint.within_groups(
@@ -108,15 +104,15 @@ def _update(
     probs = [Block(block.axes, jnp.exp(block.values)) for block in posterior]
     accuracy = sum(logs.expect(joint.marginal(probs, m.axes).values, m.values) for m in messages)
     status = jnp.where(failed, Status.IMPOSSIBLE_OBSERVATION, Status.OK)
-    result = Belief(
-        log_blocks=tuple(posterior),
+    return Belief.of(
+        posterior,
+        model.structure,
+        exact,
         free_energy=0 - jnp.stack(evidence).sum(),
-        inaccuracy=0 - jnp.asarray(accuracy),
-        status=jnp.where(out_of_range, Status.OUT_OF_RANGE, status).astype(jnp.int32),
-        structure=model.structure,
-        exact=exact,
+        inaccuracy=0 - accuracy,
+        status=jnp.where(out_of_range, Status.OUT_OF_RANGE, status),
+        culprit=jnp.where(failed, 1 + jnp.argmax(impossible), 0),
     )
-    return result, jnp.where(failed, jnp.argmax(impossible), -1)
 
 
 def _predict(model: Model, blocks: Sequence[Block], action: Array) -> list[Block]:

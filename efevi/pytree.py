@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Self, dataclass_transform
 
 import jax
+import numpy as np
 
 
 def static(**options: Any) -> Any:
@@ -42,6 +43,11 @@ class Record:
 def is_traced(tree: Any) -> bool:
     """Whether a JAX transformation hides any value in `tree` from the host."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def visible(array: Any) -> Any:
+    """The array on the host, where indexing is quick, unless it is traced."""
+    return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
 
 
 def float_dtype() -> Any:

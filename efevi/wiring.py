@@ -52,11 +52,10 @@ def factor_graph(
     sizes |= {edges.outcome(modality.name): modality.size for modality in model.modalities}
     for factor in model.factors:
         sizes[edges.state(factor.name)] = sizes[edges.previous(factor.name)] = factor.size
-    prior = jnp.ones(model.num_actions) if model.action_prior is None else model.action_prior
     return forney.connect(
         [*transitions, *observations],
         _remove(terms, without),
-        logs.log(logs.normalise(prior)),
+        None if model.action_prior is None else logs.log(model.action_prior),
         sizes,
         branch_on=[table.output for table in observations if form == "contingent"],
     )

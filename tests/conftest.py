@@ -18,3 +18,9 @@ def private_compile_cache(tmp_path_factory):
 def float64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def early_merging(monkeypatch):
+    """Let a narrow OpenLoop merge at horizons that are still quick to enumerate."""
+    monkeypatch.setattr("efevi.planners.open_loop.UNMERGED_LEAVES_IF_FEW", 16)

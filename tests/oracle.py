@@ -19,7 +19,7 @@ def dense(table):
 def average(probs, values):
     """E[values], in which an impossible −inf counts for nothing."""
     possible = probs > 0
-    return float((probs[possible] * np.broadcast_to(values, probs.shape)[possible]).sum())
+    return float((probs[possible] * values[possible]).sum())
 
 
 class Oracle:
@@ -33,6 +33,12 @@ class Oracle:
         self.A = [
             self.spread(dense(a), d, 1) for a, d in zip(model.A, model.A_dependencies, strict=True)
         ]
+        pairs = zip(self.A, model.C or (), strict=False)
+        self.preferences = [(a, dense(c)) for a, c in pairs if c is not None]
+        self.ambiguities = [entr(a).sum(0) for a in self.A]
+        self.emissions = functools.reduce(
+            lambda a, b: (a[:, None] * b).reshape(-1, a.shape[-1]), self.A
+        )
         self.B = [self._moves(controls) for controls in self.controls]
         self.D = functools.reduce(np.kron, [np.asarray(d, float) for d in model.D])
         self.goal = (
@@ -84,12 +90,7 @@ class Oracle:
     def utility(self, before, after, action, t):
         if not self.allowed[before > 0, action].all():
             return -np.inf
-        preferences = [None if c is None else dense(c) for c in self.model.C or ()]
-        return sum(
-            average(a @ after, c[t] if c.ndim == 2 else c)
-            for a, c in zip(self.A, preferences, strict=False)
-            if c is not None
-        )
+        return sum(average(a @ after, c[t] if c.ndim == 2 else c) for a, c in self.preferences)
 
     def score(self, policy, joint=None, epistemic=1.0, discount=1.0, extra=None):
         """−G of one sequence, in the outcome form."""
@@ -98,8 +99,8 @@ class Oracle:
         for t, action in enumerate(policy):
             before, joint = joint, self.B[action] @ joint
             step = self.utility(before, joint, action, t)
-            for weight, a in zip(weights, self.A, strict=True):
-                step += weight * (entr(a @ joint).sum() - entr(a).sum(0) @ joint)
+            for weight, a, ambiguity in zip(weights, self.A, self.ambiguities, strict=True):
+                step += weight * (entr(a @ joint).sum() - ambiguity @ joint)
             if extra is not None:
                 step += extra(before, joint, action, t)
             if self.goal is not None and t == len(policy) - 1:
@@ -117,7 +118,7 @@ class Oracle:
     ):
         """Expectimax over joint outcomes."""
         joint = self.D if joint is None else joint
-        emissions = functools.reduce(lambda a, b: (a[:, None] * b).reshape(-1, a.shape[-1]), self.A)
+        emissions = self.emissions
         values = np.zeros(len(self.B))
         for action, moves in enumerate(self.B):
             after = moves @ joint

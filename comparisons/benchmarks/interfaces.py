@@ -27,7 +27,7 @@ def _building(name: str, model: efevi.Model) -> Timing:
     links = {
         f"{n}_dependencies": [list(d) for d in getattr(model, f"{n}_dependencies")] for n in "AB"
     }
-    tables = {n: [np.asarray(table) for table in getattr(model, n)] for n in "ABCD"}
+    tables = {n: [np.asarray(table) for table in getattr(model, n)] for n in "ABD"}
 
     def theirs() -> Any:
         return Agent(**jax.tree.map(jnp.asarray, tables), **links)
@@ -47,7 +47,7 @@ def _filtering(name: str, model: efevi.Model, in_pymdp: bool = True) -> Timing:
         )
 
     def ours() -> Any:
-        return efevi.update(model, belief, seen, 0).free_energy
+        return efevi.update(model, belief, seen, 0).diagnostics
 
     return compare(f"update: {name}", lambda: ours, theirs if in_pymdp else None)
 

@@ -19,15 +19,15 @@ from efevi import tasks
 from efevi.tasks import Task
 
 SEED = 2027
-PATIENCE = 20.0
+PATIENCE = 5.0
 """Seconds after which a planner that is not the task's default starts no more episodes."""
 MAX_DENSE_ENTRIES = 2e8
 
 CASES: dict[str, tuple[Callable[[], Task], str, int]] = {
-    "T-maze": (tasks.tmaze, "vmp", 500),
-    "Stochastic maze": (tasks.stochastic_maze, "vmp", 1000),
-    "DoorKey 6 × 6, view 7": (lambda: tasks.doorkey(6, 7), "closed-loop", 300),
-    "DoorKey 8 × 8, view 3": (lambda: tasks.doorkey(8, 3), "closed-loop", 500),
+    "T-maze": (tasks.tmaze, "vmp", 300),
+    "Stochastic maze": (tasks.stochastic_maze, "vmp", 500),
+    "DoorKey 6 × 6, view 7": (lambda: tasks.doorkey(6, 7), "closed-loop", 100),
+    "DoorKey 8 × 8, view 3": (lambda: tasks.doorkey(8, 3), "closed-loop", 200),
     "Wumpus, death costs 1": (tasks.wumpus, "closed-loop", 2000),
     "Wumpus, death costs 0": (lambda: tasks.wumpus(0), "closed-loop", 2000),
 }

@@ -1,6 +1,7 @@
 """How every benchmark is timed."""
 
 import dataclasses
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -11,8 +12,8 @@ import jax
 Setup = Callable[[], Callable[[], Any]]
 """Builds what a user would build, and returns the call that they would repeat."""
 
-WARM_SECONDS = 0.4
-WARM_CALLS = 3
+TURNS = 3
+SECONDS_PER_TURN = 0.15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,22 +45,38 @@ def clock(call: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def seconds(setup: Setup) -> Seconds:
-    """Time a set-up and its first call, then take the median of further calls."""
+def _cold(setup: Setup) -> tuple[Callable[[], Any], float]:
     jax.clear_caches()
     started = time.perf_counter()
     call = setup()
     clock(call)
-    cold, times = time.perf_counter() - started, []  # type: ignore[var-annotated]
-    deadline = time.perf_counter() + WARM_SECONDS
-    while len(times) < WARM_CALLS or time.perf_counter() < deadline:
+    return call, time.perf_counter() - started
+
+
+def _warm(call: Callable[[], Any]) -> list[float]:
+    deadline = time.perf_counter() + SECONDS_PER_TURN
+    times = [clock(call)]
+    while time.perf_counter() < deadline:
         times.append(clock(call))
-    return Seconds(cold, statistics.median(times))
+    return times
+
+
+def seconds(*setups: Setup) -> list[Seconds]:
+    """Time each set-up with its first call. Then let them take turns, and keep each median."""
+    calls, colds = zip(*map(_cold, setups), strict=True)
+    for call in calls[:-1]:
+        clock(call)  # A later cold start has emptied the caches.
+    turns = [[_warm(call) for call in calls] for _ in range(TURNS)]
+    warms = [statistics.median(itertools.chain(*side)) for side in zip(*turns, strict=True)]
+    return [Seconds(*pair) for pair in zip(colds, warms, strict=True)]
 
 
 def compare(case: str, ours: Setup, theirs: Setup | None = None, note: str = "") -> Timing:
     """Time efevi and, if it can run the case, pymdp."""
-    return Timing(case, seconds(ours), seconds(theirs) if theirs else None, note)
+    if theirs is None:
+        return Timing(case, seconds(ours)[0], None, note)
+    pymdp, efevi = seconds(theirs, ours)
+    return Timing(case, efevi, pymdp, note)
 
 
 def prepare() -> None:

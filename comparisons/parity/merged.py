@@ -15,14 +15,15 @@ from efevi.interop import compare, to_pymdp
 HORIZON = 7
 MEAN_LIMIT, WORST_LIMIT = 0.005, 0.05
 FAMILIES: dict[str, Callable[[int], efevi.Model]] = {
-    "random, 8 states": random_model,
-    "random, 16 states, sharp": partial(random_model, states=(16,), concentration=0.1),
-    "random, 2 factors, 5 actions": partial(
-        random_model, states=(6, 3), outcomes=(5, 4), actions=(5, 1)
+    "random, 8 states": partial(random_model, actions=(5,)),
+    "random, 16 states, sharp": partial(
+        random_model, states=(16,), actions=(5,), concentration=0.1
     ),
-    "slippery grid": slippery_grid,
-    "slippery grid, 5 actions": partial(slippery_grid, stay=True),
+    "random, 2 factors": partial(random_model, states=(6, 3), outcomes=(5, 4), actions=(5, 1)),
+    "slippery 4 × 4 grid": partial(slippery_grid, side=4, stay=True),
+    "slippery 5 × 5 grid": partial(slippery_grid, stay=True),
 }
+"""All have five actions. With four, the tree would be small enough to score whole."""
 
 
 def run(models: int = 120, seed: int = 70_000) -> bool:

@@ -61,6 +61,8 @@ class Node(Record, kw_only=True):
     epistemic: ClassVar[bool] = False
     sum_product: ClassVar[bool] = False
     """Score log E[exp(message)] in place of E[message]."""
+    may_forbid: ClassVar[bool] = True
+    """The message can hold −inf."""
     ignores_labels: ClassVar[bool] = False
     """The rule is unchanged by renumbering the first edge, so impossible values can be left out."""
 
@@ -132,6 +134,7 @@ class Exploration(Node):
     """−log q(first edge | the other edges), whose term is the entropy of the prediction."""
 
     epistemic = True
+    may_forbid = False
     ignores_labels = True
 
     def log_message(self, belief: Any, step: Step) -> Array:
@@ -146,6 +149,7 @@ class Novelty(Node):
 
     table: Array
     gain: Array
+    may_forbid = False
 
     def log_message(self, belief: Any, step: Step) -> Array:
         drawn = jnp.tensordot(self.table, belief, belief.ndim, precision="highest")

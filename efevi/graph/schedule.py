@@ -53,7 +53,7 @@ class Schedule:
     transitions: Mapping[str, Transition]
     observations: tuple[Observation, ...]
     rules: tuple[Rule, ...]
-    log_action_prior: Array
+    log_action_prior: Array | None
     steered: tuple[str, ...]
     chain: tuple[str, ...]
     links: tuple[tuple[str, ...], ...]

@@ -59,13 +59,14 @@ def score(rules: Iterable[Rule], local: Local, step: Step) -> Array:
             weighted = logs.scale(node.weight, message.values)
             tables[message.axes] = tables.get(message.axes, 0) + weighted
     for axes, table in tables.items():
-        total += logs.expect(joint.marginal(local.blocks, axes).values, table)
+        total += logs.expect_table(joint.marginal(local.blocks, axes).values, table)
     return total
 
 
 def apply(node: Node, belief: Array, step: Step) -> Array:
     """A node's unweighted term, given the joint belief on the edges that it reads."""
-    return logs.expect(belief, _checked(node, node.log_message(belief, step), belief.shape))
+    message = _checked(node, node.log_message(belief, step), belief.shape)
+    return logs.expect(belief, message) if node.may_forbid else jnp.sum(belief * message)
 
 
 def _checked(node: Node, message: Array, shape: tuple[int, ...]) -> Array:

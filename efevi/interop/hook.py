@@ -12,7 +12,7 @@ from efevi.errors import MEMORY_LIMIT, check_number, check_option, whole_number
 from efevi.graph.nodes import Node
 from efevi.interop.reading import Layout, Tables, check_policies, read_agent, term_weights
 from efevi.planners.closed_loop.planner import ClosedLoop
-from efevi.planners.entry import plan
+from efevi.planners.entry import check_planner, plan
 from efevi.planners.planner import Planner
 from efevi.probability import logs
 
@@ -66,10 +66,8 @@ def policy_search(
     """
     horizon = whole_number("horizon", horizon)
     check_number("discount", discount, 0, 1)
-    if not isinstance(planner, Planner | None):
-        raise TypeError(
-            f"planner must be efevi.VMP(), efevi.OpenLoop() or efevi.ClosedLoop(), not {planner!r}."
-        )
+    if planner is not None:
+        check_planner(planner)
     is_contingent = isinstance(planner, ClosedLoop)
     make_plan = partial(
         plan,

@@ -1,7 +1,6 @@
 """A belief about the hidden states, and the ways that a user may give one."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,7 +15,9 @@ from efevi.model.reading import per_variable, read_distribution
 from efevi.model.structure import Structure, position
 from efevi.probability import logs
 from efevi.probability.joint import Block, marginal
-from efevi.pytree import Record, static
+from efevi.pytree import Record, static, visible
+
+DIAGNOSTICS = ("free_energy", "inaccuracy", "status", "culprit")
 
 
 class Belief(Record):
@@ -36,27 +37,69 @@ class Belief(Record):
     """
 
     log_blocks: tuple[Block, ...]
-    free_energy: Array
-    inaccuracy: Array
-    status: Array
+    diagnostics: Array
+    """`DIAGNOSTICS`, then for each factor whether it is certain. One array is quicker to pass."""
     structure: Structure = static()
     exact: bool = static()
 
+    @classmethod
+    def of(
+        cls, log_blocks: Sequence[Block], structure: Structure, exact: bool, **report: Any
+    ) -> "Belief":
+        """A belief with the `DIAGNOSTICS` in `report`, and 0 for the others."""
+        allowed = [Block(block.axes, block.values > -jnp.inf) for block in log_blocks]
+        sure = [
+            jnp.sum(block.values.any([p for p, other in enumerate(block.axes) if other != f])) == 1
+            for f in range(len(structure.factors))
+            for block in allowed
+            if f in block.axes
+        ]
+        numbers = jnp.array([*(report.get(name, 0) for name in DIAGNOSTICS), *sure], float)
+        return cls(tuple(log_blocks), numbers, structure, exact)
+
+    @cached_property
+    def _numbers(self) -> Any:
+        return visible(self.diagnostics)
+
     @property
-    def complexity(self) -> Array:
+    def free_energy(self) -> Any:
+        return self._numbers[..., 0][()]
+
+    @property
+    def inaccuracy(self) -> Any:
+        return self._numbers[..., 1][()]
+
+    @property
+    def complexity(self) -> Any:
         return self.free_energy - self.inaccuracy
+
+    @property
+    def status(self) -> Any:
+        return self._numbers[..., 2].astype(np.int32)[()]
+
+    @property
+    def culprit(self) -> Any:
+        """1 + the first modality whose outcome was impossible, or 0."""
+        return self._numbers[..., 3]
+
+    @property
+    def sure(self) -> Any:
+        """For each factor, 1 if only one of its states is possible."""
+        return self._numbers[..., len(DIAGNOSTICS) :]
 
     @cached_property
     def marginals(self) -> list[Array]:
         """One probability vector per factor."""
         factors = range(len(self.structure.factors))
-        return _joints(self.log_blocks, tuple((factor,) for factor in factors), self.status.ndim)
+        return _joints(
+            self.log_blocks, tuple((factor,) for factor in factors), self.diagnostics.ndim - 1
+        )
 
     def joint(self, *factors: int | str) -> Array:
         """The joint distribution of some factors, by name or number. All of them by default."""
         named = self.structure.factors
         axes = tuple(position(named, key, "factor") for key in factors or range(len(named)))
-        return _joints(self.log_blocks, (axes,), self.status.ndim)[0]
+        return _joints(self.log_blocks, (axes,), self.diagnostics.ndim - 1)[0]
 
     def __getitem__(self, factor: int | str) -> Array:
         return self.marginals[position(self.structure.factors, factor, "factor")]
@@ -95,7 +138,7 @@ def read_belief(model: Model, belief: Any) -> AnyBelief:
             if found != wanted:
                 raise ValueError(f"The belief has factors of sizes {found}, the model {wanted}.")
         return belief
-    if isinstance(belief, Mapping) or type(belief) is not list or len(belief) != len(factors):
+    if type(belief) is not list or len(belief) != len(factors):
         belief = per_variable(model.structure, "belief", belief, model.D)
     return tuple(
         [
@@ -116,7 +159,7 @@ def _is_plainly_valid(vector: Any, size: int) -> bool:
     ):
         return False
     values = np.asarray(vector).tolist()
-    return math.isclose(sum(values), 1, abs_tol=SUM_TOLERANCE) and min(values) >= 0
+    return abs(sum(values) - 1) <= SUM_TOLERANCE and min(values) >= 0
 
 
 def blocks_of(belief: AnyBelief, in_logs: bool = False) -> list[Block]:

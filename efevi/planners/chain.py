@@ -54,6 +54,7 @@ class Chain(Solution):
     def gains(self, gamma: Array, log_priors: Array) -> Scores:
         """The log-messages that the terms and the prior send at each step."""
         on_action, on_state = self.scores
+        log_priors += jnp.zeros(self.problem.num_actions)
         return logs.scale(gamma, on_action) + log_priors[:, None], logs.scale(gamma, on_state)
 
     def action_values(self, ahead: Array, gains: Scores) -> Array:

@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
-
-import jax
+from typing import Any, NamedTuple
 
 from efevi.errors import MEMORY_LIMIT, NoPlanError, whole_number
 from efevi.graph.nodes import Node
@@ -13,8 +11,8 @@ from efevi.model.model import Model
 from efevi.planners import facts
 from efevi.planners.open_loop import OpenLoop
 from efevi.planners.planner import Planner
-from efevi.planners.reach import find_reach
-from efevi.planners.request import Options, Request, read_weights
+from efevi.planners.reach import cuttable_factors, find_reach
+from efevi.planners.request import Options, Request, read_weights, shared_options
 from efevi.planners.result import Plan, summarise
 from efevi.planners.vmp import VMP
 from efevi.pytree import is_traced
@@ -90,61 +88,95 @@ def plan(
     """
     if not isinstance(model, Model):
         raise TypeError(f"model must be an efevi.Model, not {type(model).__name__}.")
-    horizon = whole_number("horizon", horizon)
-    steps_left, time = _read_count("steps_left", steps_left, 1), _read_count("time", time, 0)
-    steps = min(horizon, steps_left) if type(steps_left) is int else horizon
-    check_preference_rows(model, steps + (time if type(time) is int else 0))
+    horizon = steps = whole_number("horizon", horizon)
+    if steps_left is not None and not is_traced(steps_left):
+        steps = min(horizon, steps_left := whole_number("steps_left", steps_left))
+    elapsed = 0
+    if time is not None and not is_traced(time):
+        elapsed = time = whole_number("time", time, 0)
     belief = read_belief(model, belief)
     weights = read_weights(model, gamma, discount, novelty, epistemic)
     nodes = _read_nodes(nodes) if nodes else ()
-    without = (without,) if isinstance(without, str) else tuple(without)
+    if planner is not None:
+        check_planner(planner)
 
-    planner, model, support = _prepare(planner, model, belief)
-    form = planner.form_for(model)
-    if form == "contingent" and _is_zero(epistemic):
-        without += tuple(k for k in ("Exploration", "Ambiguity") if k not in without)
-    options = Options(
-        planner, form, support, horizon, without, not _is_zero(novelty), factorised, memory_limit
+    settings = (
+        planner,
+        (planner or _VMP).support(model, belief),
+        horizon,
+        (without,) if isinstance(without, str) else tuple(without),
+        type(epistemic) not in (int, float) or epistemic != 0,
+        type(novelty) not in (int, float) or novelty != 0,
+        factorised,
+        memory_limit,
     )
+    # A short plan takes less time than Python needs to set it up, so a model remembers how.
+    setup = model.facts.get(settings) or model.facts.setdefault(settings, _set_up(model, *settings))
+    if elapsed + steps > setup.preference_rows:
+        check_preference_rows(model, elapsed + steps)
     # A user's node is written for the whole model, so it cannot be given a cut one.
-    reach = None if nodes else find_reach(model, belief, steps)
-    request = Request(model, belief, weights, steps_left, time, nodes, reach)
-    result = Plan(options, request, summarise(options, request))
-    if throw and not isinstance(result.efe, jax.core.Tracer) and result.status:
+    reach = find_reach(model, belief, steps) if setup.is_large and not nodes else None
+    request = Request(setup.model, belief, weights, steps_left, time, nodes, reach)
+    result = Plan(setup.options, request, summarise(setup.options, request))
+    if throw and (setup.has_bans or nodes) and not is_traced(result.efe) and result.status:
         raise NoPlanError(_why_no_plan(result, model, steps))
     return result
 
 
-def choose_planner(model: Model, belief: AnyBelief) -> Planner:
-    """The planner that `plan` uses when it is given none."""
-    return _prepare(None, model, belief)[0]
+class _Setup(NamedTuple):
+    options: Options
+    model: Model
+    """In the planner's layout, and without the tables that a plan does not read."""
+    preference_rows: float
+    has_bans: bool
+    is_large: bool
 
 
-def _prepare(planner: Any, model: Model, belief: AnyBelief) -> tuple[Planner, Model, int]:
+def _set_up(
+    model: Model,
+    planner: Planner | None,
+    support: int,
+    horizon: int,
+    without: tuple[str, ...],
+    has_epistemic: bool,
+    has_novelty: bool,
+    factorised: bool,
+    memory_limit: float,
+) -> _Setup:
     if planner is None:
-        prepared, support = _VMP.prepare(model, belief)
-        if (support == 1 and _chain_fits(model)) or default_form(model) == "state":
-            return _VMP, prepared, support
-        planner = _OPEN_LOOP
+        planner = _default_planner(model, support)
+        support = support if planner is _VMP else 0
+    form = planner.form_for(model)
+    if form == "contingent" and not has_epistemic:
+        without += ("Exploration", "Ambiguity")
+    unread = ("D", "pD") if has_novelty else ("D", "pA", "pB", "pD")
+    return _Setup(
+        shared_options(
+            planner, form, support, horizon, without, has_novelty, factorised, memory_limit
+        ),
+        planner.layout(model).with_tables(**dict.fromkeys(unread)),
+        facts.preference_rows(model)[0],
+        facts.has_bans(model),
+        bool(cuttable_factors(model)),
+    )
+
+
+def check_planner(planner: Any) -> None:
     if not isinstance(planner, Planner):
         raise TypeError(
             f"planner must be efevi.VMP(), efevi.OpenLoop() or efevi.ClosedLoop(), not {planner!r}."
         )
-    return planner, *planner.prepare(model, belief)
 
 
-@facts.remembered
-def _chain_fits(model: Model) -> bool:
+def choose_planner(model: Model, belief: AnyBelief) -> Planner:
+    """The planner that `plan` uses when it is given none."""
+    return _default_planner(model, _VMP.support(model, belief))
+
+
+def _default_planner(model: Model, support: int) -> Planner:
     sizes = [model.factors[f].size for f in facts.chain_factors(model)]
-    return math.prod(sizes) <= max(MAX_CHOSEN_CHAIN, *sizes, 1)
-
-
-def _is_zero(weight: Any) -> bool:
-    return isinstance(weight, int | float) and weight == 0
-
-
-def _read_count(name: str, value: Any, least: int) -> Any:
-    return value if value is None or is_traced(value) else whole_number(name, value, least)
+    is_exact = support == 1 and math.prod(sizes) <= max([MAX_CHOSEN_CHAIN, *sizes])
+    return _VMP if is_exact or default_form(model) == "state" else _OPEN_LOOP
 
 
 def _read_nodes(nodes: Any) -> tuple[Node, ...]:

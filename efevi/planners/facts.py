@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -51,11 +51,11 @@ def chain_factors(model: Model) -> tuple[int, ...]:
 
 
 @remembered
-def with_index_moves(model: Model) -> tuple[Model, bool]:
-    """The model with the chain's deterministic tables as indices, and whether all of them are."""
+def with_index_moves(model: Model) -> tuple[Model, bool, tuple[int, ...]]:
+    """The model with the chain's sure moves as indices, whether all are, and the chain."""
     chain = chain_factors(model)
     B = tuple(sparse(table, 1) if f in chain else table for f, table in enumerate(model.B))
-    return model.with_tables(B=B), all(is_deterministic(B[f]) for f in chain)
+    return model.with_tables(B=B), all(is_deterministic(B[f]) for f in chain), chain
 
 
 @remembered
@@ -70,24 +70,26 @@ def rounded_up(count: int, least: int, step: int) -> int:
     return least if count <= least else rounded_up(count, least * step, step)
 
 
-def possible(belief: AnyBelief) -> list[tuple[tuple[int, ...], Any]]:
-    """For each block of a belief, its factors and which joint states it allows, if visible."""
+def has_bans(model: Model) -> bool:
+    """Whether anything in the model could leave no plan."""
+    if model.goal is not None or model.action_mask is not None or is_traced(model.C):
+        return True
+    return any(np.isneginf(np.asarray(c)).any() for c in model.C or () if c is not None)
+
+
+def possible(belief: AnyBelief) -> list[tuple[tuple[int, ...], np.ndarray]]:
+    """For each block of a belief that is not traced, its factors and the joint states it allows."""
     if isinstance(belief, Belief):
-        blocks, floor = [(block.axes, block.values) for block in belief.log_blocks], -np.inf
-    else:
-        blocks, floor = [((f,), vector) for f, vector in enumerate(belief)], 0
-    return [
-        (axes, None if isinstance(values, jax.core.Tracer) else np.asarray(values) > floor)
-        for axes, values in blocks
-    ]
+        return [(block.axes, np.asarray(block.values) > -np.inf) for block in belief.log_blocks]
+    return [((f,), np.asarray(vector) > 0) for f, vector in enumerate(belief)]
 
 
 def is_known(belief: AnyBelief, factors: Sequence[int]) -> bool:
     """Whether the belief visibly leaves each of `factors` a single value."""
-    for axes, allowed in possible(belief):
-        others = tuple([place for place, f in enumerate(axes) if f not in factors])
-        if len(others) < len(axes) and (
-            allowed is None or np.count_nonzero(allowed.any(others) if others else allowed) > 1
-        ):
+    if isinstance(belief, Belief):
+        sure = belief.sure
+        return isinstance(sure, np.ndarray) and all(map(sure.tolist().__getitem__, factors))
+    for f in factors:
+        if isinstance(belief[f], jax.core.Tracer) or np.count_nonzero(np.asarray(belief[f])) > 1:
             return False
     return True

@@ -44,9 +44,9 @@ def uniforms(keys: Array, seed: Array) -> Array:
 
 
 def are_equal(first: Array, second: Array) -> Array:
-    """Whether two beliefs, along the last axis, differ by no more than a fingerprint allows."""
+    """Whether two beliefs, along axis 0, differ by no more than a fingerprint allows."""
     slack = 2 ** DROPPED_BITS[first.dtype.itemsize] * float(jnp.finfo(first.dtype).eps)
-    return jnp.all(jnp.abs(first - second) <= slack * jnp.minimum(first, second), -1)
+    return jnp.all(jnp.abs(first - second) <= slack * jnp.minimum(first, second), 0)
 
 
 def first_twins(keys: tuple[Array, Array], live: Array) -> Array:
@@ -95,10 +95,12 @@ def best_column(scores: Array) -> Array:
     """
     count = scores.shape[-1]
     mask = 2 ** (count - 1).bit_length() - 1
-    bits = lax.bitcast_convert_type(lax.stop_gradient(scores).astype(jnp.float32), jnp.int32)
-    ordered = jnp.where(bits < 0, ~bits ^ np.int32(-(2**31)), bits)
-    packed = (ordered & ~mask) | (mask ^ jnp.arange(count, dtype=jnp.int32))
-    return mask ^ (jnp.max(packed, -1) & mask)
+    # Zero would become a denormal and −inf a NaN, and either would lose the index.
+    scores = jnp.maximum(lax.stop_gradient(scores).astype(jnp.float32) + 1e-30, -1e38)
+    bits = lax.bitcast_convert_type(scores, jnp.int32)
+    packed = (bits & ~mask) | (mask ^ jnp.arange(count, dtype=jnp.int32))
+    best = jnp.max(lax.bitcast_convert_type(packed, jnp.float32), -1)
+    return mask ^ (lax.bitcast_convert_type(best, jnp.int32) & mask)
 
 
 def guarded(problem: Problem, reason: str, observations: bool) -> Problem:

@@ -13,12 +13,13 @@ class Planner:
         """Which nodes the model's graph gets."""
         return "outcome"
 
-    def prepare(self, model: Model, belief: AnyBelief) -> tuple[Model, int]:
-        """Work on the host: the model in the layout that suits, and a bound for `solve`.
+    def layout(self, model: Model) -> Model:
+        """The same model, with its tables dense or sparse as suits the planner."""
+        return model
 
-        The bound is on how many states a belief that matters can hold possible, or 0 for none.
-        """
-        return model, 0
+    def support(self, model: Model, belief: AnyBelief) -> int:
+        """A bound, found on the host, on the states that a node can hold possible. 0 for none."""
+        return 0
 
     def solve(self, problem: Problem, form: Form, support: int) -> Solution:
         raise NotImplementedError

@@ -54,13 +54,17 @@ class Problem:
 
     @property
     def log_priors(self) -> Array:
-        """The log prior over the action at each step, shape (horizon, actions)."""
-        active = self.times[:, None] < self.steps_left
-        return jnp.where(active, self.schedule.log_action_prior, -jnp.log(self.num_actions))
+        """The log prior of each step's action: (horizon, actions), or (horizon, 1) if flat."""
+        flat, prior = -math.log(self.num_actions), self.schedule.log_action_prior
+        if prior is None:
+            return jnp.full((self.horizon, 1), flat)
+        return jnp.where(self.times[:, None] < self.steps_left, prior, flat)
 
     @property
     def prior_scores(self) -> Array:
         """`log_priors` in the units of a score, so that the best sequence is the most probable."""
+        if self.schedule.log_action_prior is None:
+            return jnp.zeros((self.horizon, 1))
         relative = self.log_priors - logs.peak(self.log_priors, 1)
         return logs.scale(1 / jnp.maximum(self.gamma, SMALLEST_GAMMA), relative)
 
@@ -169,7 +173,8 @@ class Solution:
 
     def action_marginals(self) -> Array:
         """q(u_t) for every step: the derivative of log Z in that step's log prior."""
-        return jax.grad(self._log_partition, 1)(self.problem.gamma, self.problem.log_priors)
+        log_priors = self.problem.log_priors + jnp.zeros(self.problem.num_actions)
+        return jax.grad(self._log_partition, 1)(self.problem.gamma, log_priors)
 
     def mean_efe(self) -> Array:
         """E_q[G]: the derivative of −log Z in γ."""

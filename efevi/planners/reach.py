@@ -20,7 +20,7 @@ from efevi.probability.joint import Block
 from efevi.probability.tables import Sparse, pick, rearrange
 from efevi.pytree import is_traced
 
-LARGE = 2048
+LARGE = 2000
 """A factor or modality with more values than this is worth cutting."""
 
 
@@ -36,7 +36,7 @@ def _is_cuttable(table: Any) -> bool:
 
 
 @facts.remembered
-def _cuttable_factors(model: Model) -> list[int]:
+def cuttable_factors(model: Model) -> list[int]:
     if model.pA is not None or model.pB is not None:
         return []
     return [f for f, b in enumerate(model.B) if _is_cuttable(b) and model.B_dependencies[f] == (f,)]
@@ -44,8 +44,8 @@ def _cuttable_factors(model: Model) -> list[int]:
 
 def find_reach(model: Model, belief: AnyBelief, steps: int) -> Reach | None:
     """What `steps` actions can reach, or None if that is hidden or would not cut much."""
-    factors = _cuttable_factors(model)
-    if not factors or is_traced(belief):
+    factors = cuttable_factors(model)
+    if is_traced(belief):
         return None
     states: list[Any] = [None] * len(model.B)
     for axes, allowed in facts.possible(belief):
@@ -84,9 +84,12 @@ def _emitted(table: Any, kept: Sequence[Any]) -> np.ndarray:
 
 
 def _padded(seen: np.ndarray) -> np.ndarray | None:
-    """The values seen, in one of a few lengths, so that few shapes are ever compiled."""
+    """The values seen, in one of a few lengths, so that few shapes are ever compiled.
+
+    The lengths avoid powers of 2, at which rows collide in the processor's cache.
+    """
     values = np.flatnonzero(seen).astype(np.int32)
-    length = facts.rounded_up(len(values), least=LARGE // 2, step=4)
+    length = facts.rounded_up(len(values), least=1000, step=4)
     if 2 * length > len(seen):
         return None
     return np.pad(values, (0, length - len(values)), constant_values=-1)

@@ -26,7 +26,8 @@ from efevi.pytree import float_dtype, is_traced
 from efevi.wiring import Form, factor_graph
 
 
-class Options(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Options:
     """The static part of a request. Each distinct value is compiled once."""
 
     planner: Planner
@@ -37,6 +38,10 @@ class Options(NamedTuple):
     has_novelty: bool
     factorised: bool
     memory_limit: float
+
+
+shared_options = functools.cache(Options)
+"""Equal options are one object, which `jit` recognises without comparing their fields."""
 
 
 class Request(NamedTuple):
@@ -63,10 +68,13 @@ _RANGES = {
 }
 
 
+_PLAIN = frozenset({int, float})
+
+
 def read_weights(model: Model, gamma: Any, discount: Any, novelty: Any, epistemic: Any) -> Any:
     """Check the weights of the objective and pack them."""
     scalars = (gamma, discount, novelty, epistemic)
-    if all([type(value) in (float, int) for value in scalars]):  # noqa: C419 (a list is faster)
+    if _PLAIN.issuperset(map(type, scalars)):
         return _on_device(scalars, jax.enable_x64.value)
     if isinstance(epistemic, Mapping):
         named, epistemic = epistemic, [1.0] * len(model.modalities)

@@ -1,5 +1,6 @@
 """The record that every planner returns."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from efevi.planners.problem import Solution
 from efevi.planners.reach import Reach, uncut
 from efevi.planners.request import Options, Request, graph_of, problem_of, solve
 from efevi.probability import joint
+from efevi.pytree import visible
 
 _STATUS, _EXACT, _MERGED, _ITERATIONS, _RESIDUAL, _FREE_ENERGY = range(6)
 
@@ -118,7 +120,7 @@ def _alternatives(options: Options, request: Request) -> Alternatives:
 
 
 def _states(options: Options, request: Request, policy: Array) -> list[Array]:
-    from_every_factor = options._replace(form="outcome", without=())
+    from_every_factor = dataclasses.replace(options, form="outcome", without=())
     names = [edges.state(factor.name) for factor in request.model.factors]
     readers = tuple(Potential(0.0, reads=(edge,), name=edge) for edge in names)
     timeline = problem_of(from_every_factor, request._replace(nodes=readers, reach=None)).replay(
@@ -163,8 +165,7 @@ class Plan:
 
     @cached_property
     def _numbers(self) -> Any:
-        numbers = self._diagnostics
-        return numbers if isinstance(numbers, jax.core.Tracer) else np.asarray(numbers)
+        return visible(self._diagnostics)
 
     def _diagnostic(self, place: int, kind: type) -> Any:
         value = self._numbers[..., place]

@@ -89,7 +89,7 @@ def iterate(
 
     shapes = jax.eval_shape(lambda: _flat_scores(chain, context, epistemic))
     flat = jax.tree.map(lambda like: jnp.zeros(like.shape), shapes)
-    ahead, marginals = jnp.zeros_like(flat[1]), jnp.zeros_like(problem.log_priors)
+    ahead, marginals = jnp.zeros_like(flat[1]), jnp.zeros((problem.horizon, problem.num_actions))
     start = _Iterate(flat, flat, ahead, marginals, jnp.array(jnp.inf, float), jnp.int32(0))
     (last, _), energies = lax.scan(one_iteration, (start, jnp.zeros(())), length=iterations)
     report = Report(False, iterations=last.number, residual=last.residual, free_energy=energies)

@@ -4,9 +4,10 @@ The nodes are states for `VMP` and beliefs for `OpenLoop`.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from efevi.graph import sweep
@@ -48,20 +49,23 @@ class Trellis(Solution):
             gains = logs.scale(gamma, self.layers.score) + log_priors[self.depth :, None]
             messages = self._backward(self.layers, gains, sweep.sum_over_actions)
             totals, offset = totals + pick(messages.first, self.layers.entry), messages.offset
-        totals = (totals + self._opening_sums(log_priors)).reshape(self.problem.num_actions, -1)
-        return logs.logsumexp(totals, 1), offset
+        totals = (totals + opening_sums(log_priors, self.depth)).reshape(
+            -1, self.problem.num_actions
+        )
+        return logs.logsumexp(totals, 0), offset
 
     def best(self, opening: Array) -> tuple[Array, Array]:
         count, priors = self.problem.num_actions, self.problem.prior_scores
-        totals = self.openings + self._opening_sums(priors.at[0].add(opening))
+        totals = (self.openings + opening_sums(priors, self.depth)).reshape(-1, count)
+        totals = (totals + opening).reshape(-1)
         if self.layers is None:
-            chosen = logs.first_best(totals)
-            return self._digits(chosen), pick(self.openings, chosen)
+            chosen, actions = self._best_opening(totals)
+            return actions, pick(self.openings, chosen)
 
         layers = self.layers
         gains = lax.stop_gradient(layers.score + priors[self.depth :, None])
         messages = self._backward(layers, gains, sweep.max_over_actions)
-        chosen = logs.first_best(totals + pick(messages.first, layers.entry))
+        chosen, actions = self._best_opening(totals + pick(messages.first, layers.entry))
         successors = jnp.broadcast_to(layers.successor, gains.shape)
 
         def follow(node: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -79,7 +83,7 @@ class Trellis(Solution):
         scores = jnp.take_along_axis(
             layers.score.reshape(len(arcs), -1), arcs[:, None], 1, mode="clip"
         )
-        policy = jnp.concatenate([self._digits(chosen), arcs % count])
+        policy = jnp.concatenate([actions, arcs % count])
         return policy, pick(self.openings, chosen) + scores.sum()
 
     @staticmethod
@@ -91,20 +95,33 @@ class Trellis(Solution):
         varying = layers.successor if layers.successor.ndim == 3 else None
         return sweep.backward(action_values, (gains, varying), gains.shape[1], reduce)
 
-    def _opening_sums(self, per_step: Array) -> Array:
-        return path_sums([per_step[t] for t in range(self.depth)])
-
-    def _digits(self, opening: Array) -> Array:
+    def _best_opening(self, totals: Array) -> tuple[Array, Array]:
+        """The number and the actions of the best opening. Ties go to the lowest first action."""
         count = self.problem.num_actions
-        places = jnp.array([count**power for power in reversed(range(self.depth))], jnp.int32)
-        return opening // places % count
+        places = count ** np.arange(self.depth, dtype=np.int32)
+        order = np.arange(len(totals), dtype=np.int32).reshape((count,) * self.depth).T.ravel()
+        rank = logs.first_best(totals, order)
+        actions = rank // places[::-1] % count
+        return jnp.sum(actions * places, dtype=jnp.int32), actions
 
 
-def path_sums(scores: Sequence[Array]) -> Array:
-    """Add up a tree's scores, given level by level as (parents, actions), to one per leaf."""
+def opening_sums(per_step: Array, depth: int) -> Array:
+    """Add up a (steps, actions) table along each opening. One column stands for equal ones."""
+    return (
+        per_step[:depth].sum() if per_step.shape[1] == 1 else path_sums(per_step[:depth, :, None])
+    )
+
+
+def path_sums(scores: Iterable[Array]) -> Array:
+    """Add up a tree's scores, given level by level as (actions, parents), to one per leaf.
+
+    Leaves are numbered with the first action changing fastest.
+    """
     totals = jnp.zeros(1)
     for level in scores:
-        totals = (totals[:, None] + level).reshape(-1)
+        # Fused, the levels would cost a chain of integer divisions for every leaf.
+        totals = lax.optimization_barrier(totals + level) if level.size > 200 else totals + level
+        totals = totals.reshape(-1)
     return totals
 
 

@@ -63,9 +63,12 @@ class VMP(Planner):
     def form_for(self, model: Model) -> Form:
         return self.form or default_form(model)
 
-    def prepare(self, model: Model, belief: AnyBelief) -> tuple[Model, int]:
-        indexed, deterministic = facts.with_index_moves(model)
-        return indexed, int(deterministic and facts.is_known(belief, facts.chain_factors(model)))
+    def layout(self, model: Model) -> Model:
+        return facts.with_index_moves(model)[0]
+
+    def support(self, model: Model, belief: AnyBelief) -> int:
+        _, deterministic, chain = facts.with_index_moves(model)
+        return int(deterministic and facts.is_known(belief, chain))
 
     def solve(self, problem: Problem, form: Form, support: int) -> Solution:
         schedule = problem.schedule

@@ -26,7 +26,7 @@ def finite(logs: Array) -> Array:
 
 def nonzero(probs: Array) -> Array:
     """Replace 0 by 1, so that the result is safe to divide by or take the log of."""
-    return lax.select(probs > 0, probs, lax.full_like(probs, 1))
+    return probs + (probs == 0)  # Under vmap, a select would transpose its operands.
 
 
 def log(probs: Array) -> Array:
@@ -55,6 +55,13 @@ def expect(probs: Array, logs: Array, axis: Axis = None) -> Array:
     return jnp.sum(
         jnp.where((probs > 0) & (logs == -jnp.inf), -jnp.inf, probs * finite(logs)), axis
     )
+
+
+def expect_table(probs: Array, logs: Array) -> Array:
+    """`expect` over all axes, as a matrix product: quicker when many `probs` share `logs`."""
+    rows = jnp.stack([finite(logs), logs == -jnp.inf])
+    total, risk = jnp.tensordot(rows, probs, probs.ndim, precision="highest")
+    return jnp.where(risk > 0, -jnp.inf, total)
 
 
 def peak(logs: Array, axis: Axis = None) -> Array:
@@ -86,13 +93,13 @@ def segment_logsumexp(logs: Array, segments: Array, count: int) -> Array:
     return log(jax.ops.segment_sum(jnp.exp(logs - shift[segments]), segments, count)) + shift
 
 
-def first_best(values: Array) -> Array:
-    """The lowest index, along the last axis, that is within rounding of the largest value."""
-    values = lax.stop_gradient(values)
+def first_best(values: Array, ranks: ArrayLike | None = None) -> Array:
+    """The lowest index, or rank, along the last axis that is within rounding of the largest."""
+    values, count = lax.stop_gradient(values), values.shape[-1]
     best = jnp.max(values, -1, keepdims=True)
     tied = values >= best - rounding(values) * (1 + jnp.abs(best))
-    count = values.shape[-1]
-    return jnp.min(jnp.where(tied, jnp.arange(count, dtype=jnp.int32), count - 1), -1)
+    ranks = jnp.arange(count, dtype=jnp.int32) if ranks is None else ranks
+    return jnp.min(jnp.where(tied, ranks, count - 1), -1)
 
 
 def draw(probs: Array, uniform: Array) -> Array:

@@ -28,7 +28,7 @@ class Preset(NamedTuple):
 PRESETS = {
     "tmaze": Preset("vmp"),
     "stochastic-maze": Preset("vmp", vmp_chooses="marginal"),
-    "doorkey": Preset("closed-loop", gamma=100.0, discount=0.95, width=8, rounds=1),
+    "doorkey": Preset("closed-loop", gamma=100.0, discount=0.95, width=16, rounds=1),
     "wumpus": Preset("closed-loop", gamma=100.0, follows_contingent_plan=True),
 }
 

@@ -6,6 +6,8 @@ from oracle import random_tables
 
 import efevi
 
+pytestmark = pytest.mark.usefixtures("early_merging")
+
 MERGING = efevi.OpenLoop(width=4)
 
 

@@ -8,6 +8,8 @@ from scipy.special import entr
 import efevi
 from lexmaze import lexical_model
 
+pytestmark = pytest.mark.usefixtures("early_merging")
+
 
 class Focus(efevi.Node):
     """Rewards a prediction for being peaked, which is not linear in the belief."""

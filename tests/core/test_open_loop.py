@@ -11,7 +11,7 @@ from efevi.planners import lattice, problem
 from lexmaze import lexical_model
 
 NARROW = efevi.OpenLoop(width=8)
-"""With three actions, this scores four steps as a tree and merges from five on."""
+pytestmark = pytest.mark.usefixtures("early_merging")
 
 
 def assert_matches(plan, truth, tolerance=1e-5):

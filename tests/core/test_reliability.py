@@ -11,6 +11,8 @@ from oracle import Oracle, posterior_of
 
 import efevi
 
+pytestmark = pytest.mark.usefixtures("early_merging")
+
 MODELS = int(os.environ.get("EFEVI_SWEEP", 100))
 SEQUENCE_PLANNERS = (None, efevi.VMP(), efevi.OpenLoop(width=3))
 EPSILON = np.finfo(np.float32).eps

@@ -110,7 +110,7 @@ def test_wrong_batches_are_refused(learner):
     with pytest.raises(ValueError, match="gamma must be"):
         efevi.rollout(learner, world, per_agent={"gamma": np.array([1.0, -2.0])})
     with pytest.raises(ValueError, match="limit of 4 GiB"):
-        efevi.rollout(learner, world, agents=10**6, trials=10**4)
+        efevi.rollout(learner, world, agents=10**6, trials=10_007)
 
 
 def test_the_simulator_draws_from_its_model():

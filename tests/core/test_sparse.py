@@ -4,6 +4,8 @@ from oracle import Oracle, random_tables
 
 import efevi
 
+pytestmark = pytest.mark.usefixtures("early_merging")
+
 
 def ring(count, slip, start):
     """A walk around `count` cells, each seen as itself or as the next one."""

@@ -86,7 +86,7 @@ class _Step:
         self, problem: Problem, space: Space, soft: bool, t: Array, ahead: _Ahead, priors: Any
     ) -> None:
         self.problem, self.space, self.soft, self.t, self.ahead = problem, space, soft, t, ahead
-        self.log_prior, self.prior_score = priors
+        self.log_prior, self.prior_score = (p + jnp.zeros(space.num_actions) for p in priors)
         linear, self.bonus_rules = split_rules(problem)
         self.on_action, self.on_state = rewards(problem, space, linear, t)
 

@@ -27,6 +27,8 @@ from efevi.probability.tables import Sparse, pick
 from efevi.pytree import is_traced
 from efevi.wiring import Form
 
+FEW_STATES = 32
+"""Beliefs over this many joint states stay dense, so that their support never recompiles."""
 SMALL_TABLE = 4096
 """Joint tables up to this size stay dense, so that where their zeros lie never recompiles."""
 
@@ -62,13 +64,15 @@ class ClosedLoop(Planner):
     def form_for(self, model: Model) -> Form:
         return "contingent"
 
-    def prepare(self, model: Model, belief: AnyBelief) -> tuple[Model, int]:
-        model, after_a_step = _with_sparse_tables(model)
-        blocks = [allowed for _, allowed in facts.possible(belief)]
-        if any(allowed is None for allowed in blocks):
-            return model, 0
-        now = math.prod(int(allowed.sum()) for allowed in blocks)
-        return model, facts.rounded_up(max(now, after_a_step), least=4, step=8)
+    def layout(self, model: Model) -> Model:
+        return _with_sparse_tables(model)[0]
+
+    def support(self, model: Model, belief: AnyBelief) -> int:
+        if is_traced(belief):
+            return 0
+        now = math.prod(int(allowed.sum()) for _, allowed in facts.possible(belief))
+        bound = facts.rounded_up(max(now, _with_sparse_tables(model)[1]), least=5, step=8)
+        return bound if _joint_sizes(model)[0] > FEW_STATES else 0
 
     def solve(self, problem: Problem, form: Form, support: int) -> Solution:
         shape, soft = Shape.of(problem.schedule, support), self.backup == "softmax"
@@ -95,11 +99,14 @@ _NO_GRADIENT = (
 )
 
 
+def _joint_sizes(model: Model) -> list[int]:
+    return [math.prod(v.size for v in named) for named in (model.factors, model.modalities)]
+
+
 @facts.remembered
 def _with_sparse_tables(model: Model) -> tuple[Model, int]:
     """The model without its zeros if it is large, and the most states that one step can add."""
-    states = math.prod(factor.size for factor in model.factors)
-    outcomes = math.prod(modality.size for modality in model.modalities)
+    states, outcomes = _joint_sizes(model)
     if states * max(outcomes, states) > SMALL_TABLE:
         A, B = (tuple(facts.sparse(t, t.shape[0] / 2) for t in ts) for ts in (model.A, model.B))
         model = model.with_tables(A=A, B=B)

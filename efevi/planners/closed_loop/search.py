@@ -17,8 +17,8 @@ from efevi.probability import logs
 from efevi.probability.tables import as_sparse, pick
 
 RANDOM_ACTIONS = 0.2
-import os
-FOLLOW=float(os.environ.get("FOLLOW",1));NOISE=float(os.environ.get("NOISE",1))
+ONLY_ROUND = 0.02
+"""The weight of random actions when no later round can build on what they find."""
 REVEALED = 0.1
 """The share of the earlier plan's weight that, at each step, goes on as if told the state."""
 
@@ -114,12 +114,12 @@ def _grow(
     live = (chances > 0) & (number < count * actions * outcomes)
     twin = lattice.first_twins(keys, live)
     weights = [logs.normalise(jnp.where(live, part, 0)) for part in (informed, followed)]
-    weights[1] *= FOLLOW
+    weights[1] *= ONLY_ROUND if guide.merit is None else 1
     totals = [jax.ops.segment_sum(part, twin, len(twin)) for part in weights]
     rank = totals[0] + totals[1]
     # Priority sampling: a light belief that is kept takes on the weight of those that were not,
     # so that the path it starts is followed to its end.
-    priority = rank / lattice.uniforms(keys[0], guide.seed) ** NOISE
+    priority = rank / lattice.uniforms(keys[0], guide.seed)
     choice = lattice.select(twin, live, priority, width)
     least = jnp.where(choice.overflowed, pick(priority, choice.kept).min(), 0)
     boost = jnp.maximum(1, least / logs.nonzero(pick(rank, choice.kept)))
