@@ -6,13 +6,12 @@ import efevi
 from efevi import plots, tasks
 
 IMAGES = Path(__file__).parent / "images"
-SEEDS = {"tmaze": 0, "stochastic-maze": 0, "doorkey": 0, "wumpus": 0}
 
 
 def main() -> None:
     efevi.enable_compile_cache()
     for task in (tasks.tmaze(), tasks.stochastic_maze(), tasks.doorkey(8, 3), tasks.wumpus()):
-        episode = next(efevi.run_task(task, seed=SEEDS[task.name]))
+        episode = next(e for e in efevi.run_task(task, episodes=20) if e.total_reward > 0)
         plots.animate(task, episode, IMAGES / f"{task.name}.gif")
         plan = episode.moments[0].plan
         if task.name == "stochastic-maze":

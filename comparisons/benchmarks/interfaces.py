@@ -129,7 +129,7 @@ def commands() -> list[Timing]:
     lines = [
         "efevi run tmaze",
         "efevi run stochastic-maze --episodes 100",
-        "efevi run doorkey --size 6 --view 7 --episodes 100",
+        "efevi run doorkey --size 6 --view 7",
         "efevi run doorkey --size 8 --view 3 --episodes 100",
         "efevi run wumpus --episodes 2000",
         "lexmaze reproduce --out study",

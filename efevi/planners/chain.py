@@ -118,7 +118,8 @@ def chain_of(problem: Problem, rules: Sequence[Rule], wishful: bool) -> tuple[Ch
     groups, keeps_correlations = problem.groups(problem.schedule.context)
     context = problem.timeline(problem.blocks(groups))
     scores = state_scores(problem, states, rules, context)
-    return Chain(problem, Report(exact=keeps_correlations), states, scores, wishful), context
+    exact = keeps_correlations & ~problem.may_miss_a_ban(context)
+    return Chain(problem, Report(exact), states, scores, wishful), context
 
 
 def has_goal(problem: Problem) -> bool:

@@ -118,7 +118,7 @@ def plan(
     reach = find_reach(model, belief, steps) if setup.is_large and not nodes else None
     request = Request(setup.model, belief, weights, steps_left, time, nodes, reach)
     result = Plan(setup.options, request, summarise(setup.options, request))
-    if throw and (setup.has_bans or nodes) and not is_traced(result.efe) and result.status:
+    if throw and (setup.options.has_bans or nodes) and not is_traced(result.efe) and result.status:
         raise NoPlanError(_why_no_plan(result, model, steps))
     return result
 
@@ -128,7 +128,6 @@ class _Setup(NamedTuple):
     model: Model
     """In the planner's layout, and without the tables that a plan does not read."""
     preference_rows: float
-    has_bans: bool
     is_large: bool
 
 
@@ -149,14 +148,22 @@ def _set_up(
     form = planner.form_for(model)
     if form == "contingent" and not has_epistemic:
         without += ("Exploration", "Ambiguity")
+    has_bans = facts.has_bans(model)
     unread = ("D", "pD") if has_novelty else ("D", "pA", "pB", "pD")
     return _Setup(
         shared_options(
-            planner, form, support, horizon, without, has_novelty, factorised, memory_limit
+            planner,
+            form,
+            support,
+            horizon,
+            without,
+            has_novelty,
+            has_bans,
+            factorised,
+            memory_limit,
         ),
         planner.layout(model).with_tables(**dict.fromkeys(unread)),
         facts.preference_rows(model)[0],
-        facts.has_bans(model),
         bool(cuttable_factors(model)),
     )
 

@@ -34,6 +34,8 @@ class Problem:
     discount: Array
     steps_left: Array | int
     time: Array | int
+    has_bans: bool
+    """False if the host has seen that no term can be −inf."""
     factorised: bool
     memory_limit: float
 
@@ -74,6 +76,8 @@ class Problem:
 
     def may_miss_a_ban(self, beliefs: Any) -> Array:
         """Whether a −inf is in play while a probability is small enough to round to 0 next."""
+        if not self.has_bans:
+            return jnp.array(False)
         nodes = [rule.node for rule in self.schedule.rules if not rule.node.epistemic]
         bans = [jnp.min(n.table) == -jnp.inf for n in nodes if isinstance(n, Potential)]
         routes = [table for rule in self.schedule.rules for table in rule.via]

@@ -36,6 +36,7 @@ class Options:
     horizon: int
     without: tuple[str, ...]
     has_novelty: bool
+    has_bans: bool
     factorised: bool
     memory_limit: float
 
@@ -142,6 +143,7 @@ def problem_of(options: Options, request: Request) -> Problem:
         discount=weights[1],
         steps_left=steps_left,
         time=0 if request.time is None else jnp.asarray(request.time).astype(jnp.int32),
+        has_bans=options.has_bans or bool(request.nodes),
         factorised=options.factorised,
         memory_limit=options.memory_limit,
     )

@@ -88,7 +88,7 @@ def _draw_grid(axes: Axes, fills: Mapping[tuple[int, int], Any]) -> None:
 
 
 def _caption_size(scene: Scene) -> float:
-    return min(11, 36 / len({x for x, _ in scene.tiles}))
+    return min(11, 46 / len({x for x, _ in scene.tiles}))
 
 
 def _draw_world(axes: Axes, scene: Scene, trail: list[tuple[int, int]]) -> None:

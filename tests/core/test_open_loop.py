@@ -234,3 +234,16 @@ def test_best_column_is_an_argmax():
     scores[:, 0] = -np.inf
     chosen = scores[np.arange(500), lattice.best_column(jnp.array(scores))]
     np.testing.assert_allclose(chosen, scores.max(1), rtol=2e-5)
+
+
+def test_a_vanishing_context_beside_a_mask_is_not_called_exact():
+    leak = np.array([[1, 0, 0], [1e-30, 1, 0], [0, 1e-30, 1]])[..., None]
+    mask = [[True, True], [True, True], [True, False]]
+    model = efevi.Model(
+        [np.ones((1, 1, 3))],
+        [np.ones((1, 1, 2)), leak],
+        D=[[1], [1, 0, 0]],
+        action_mask=mask,
+        mask_dependencies=[1],
+    )
+    assert not efevi.plan(model, horizon=3, planner=efevi.VMP()).exact
