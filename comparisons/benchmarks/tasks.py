@@ -41,13 +41,18 @@ PUBLISHED = {
     ("Wumpus, death costs 1", "closed-loop"): "40.7% [3]",
 }
 
+TREES = {"tmaze": (4, 2000), "stochastic-maze": (3, 2000), "doorkey": (2, 100), "wumpus": (2, 300)}
+"""The depth and the nodes of sophisticated inference, whose time grows with its nodes."""
+
+
+def _sophisticated(task: Task) -> Any:
+    depth, nodes = TREES[task.name]
+    outcomes = 16 if len(task.model.A) == 1 else 3
+    return si_policy_search(depth, nodes, max_branching=16, topk_obsspace=outcomes)
+
+
 SEARCHES: dict[str, Callable[[Task], Any]] = {
-    "pymdp, sophisticated": lambda task: si_policy_search(
-        horizon=4,
-        max_nodes=2000,
-        max_branching=16,
-        topk_obsspace=16 if len(task.model.A) == 1 else 3,
-    ),
+    "pymdp, sophisticated": _sophisticated,
     "pymdp, MCTS": lambda task: mcts_policy_search(max_depth=task.steps, num_simulations=128),
 }
 

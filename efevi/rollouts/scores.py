@@ -17,6 +17,8 @@ class Estimate(NamedTuple):
     high: float
 
     def __format__(self, spec: str) -> str:
+        if self.high == np.inf:
+            return format(self.mean, spec)
         return f"{self.mean:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
 
 
