@@ -1,5 +1,6 @@
 """Everything else that users call: models, filtering, agents, rollouts, ClosedLoop and commands."""
 
+import math
 import os
 import statistics
 import subprocess
@@ -17,7 +18,7 @@ from pymdp.envs import PymdpEnv, rollout
 
 import efevi
 from comparisons.benchmarks.sizes import SEED, ring, shaped_models
-from comparisons.benchmarks.timing import Seconds, Timing, clock, compare
+from comparisons.benchmarks.timing import Seconds, Timing, compare
 from comparisons.models import slippery_grid
 from comparisons.parity.sophisticated import SOFTMAX, unpruned_search
 from lexmaze import lexical_model
@@ -36,14 +37,15 @@ def _building(name: str, model: efevi.Model) -> Timing:
 
 
 def _filtering(name: str, model: efevi.Model, in_pymdp: bool = True) -> Timing:
-    seen, belief = [0] * len(model.A), list(model.D)
+    world, belief, key = efevi.Simulator(model), list(model.D), jax.random.key(0)
+    seen = world.step(key, world.reset(key).state, 0).observation.tolist()
 
     def theirs() -> Callable[[], Any]:
         agent = efevi.interop.to_pymdp(model)
         step = jax.jit(lambda o, u, qs: agent.infer_states(o, agent.update_empirical_prior(u, qs)))
         action = jnp.zeros((1, len(model.B)), int)
         return partial(
-            step, [jnp.zeros((1, 1), int)] * len(seen), action, [d[:, None] for d in agent.D]
+            step, [jnp.full((1, 1), o) for o in seen], action, [d[:, None] for d in agent.D]
         )
 
     def ours() -> Any:
@@ -126,26 +128,25 @@ def closed_loop() -> list[Timing]:
 
 def commands() -> list[Timing]:
     """Whole processes. Cold has an empty compilation cache, and warm reuses it."""
-    lines = [
+    repeated = [
         "efevi run tmaze",
         "efevi run stochastic-maze --episodes 100",
-        "efevi run doorkey --size 6 --view 7",
-        "efevi run doorkey --size 8 --view 3 --episodes 100",
-        "efevi run wumpus --episodes 2000",
         "lexmaze reproduce --out study",
         "lexmaze simulate --participants 40 --trials 120 --seed 1 --out choices.csv",
-        "lexmaze fit choices.csv --out fit",
+    ]
+    once = [
+        "efevi run doorkey --size 8 --view 3 --episodes 100",
+        "efevi run wumpus --episodes 2000",
     ]
     timings = []
     with tempfile.TemporaryDirectory() as folder:
-        for number, line in enumerate(lines):
+        for number, line in enumerate(repeated + once):
             run = partial(_python, ["-m", *line.split()], folder, f"cache-{number}")
-            timings.append(Timing(f"`{line}`", Seconds(clock(run), clock(run))))
+            cold, peak = run()
+            warm = run()[0] if line in repeated else math.nan
+            timings.append(Timing(f"`{line}`", Seconds(cold, warm), note=f"peak {peak:.2f} GB"))
         imports = [
-            [
-                clock(partial(_python, ["-c", f"import {name}"], folder, ""))
-                for name in ("efevi", "jax")
-            ]
+            [_python(["-c", f"import {name}"], folder, "")[0] for name in ("efevi", "jax")]
             for _ in range(7)
         ]
     ours, bare = map(statistics.median, zip(*imports, strict=True))
@@ -153,8 +154,15 @@ def commands() -> list[Timing]:
     return [*timings, Timing("`import efevi`", Seconds(imports[0][0], ours), note=note)]
 
 
-def _python(arguments: list[str], folder: str, cache: str) -> None:
+def _python(arguments: list[str], folder: str, cache: str) -> tuple[float, float]:
+    """A process's seconds, and its peak memory in GB as Linux reports it."""
     settings = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/{cache}"}
-    subprocess.run(
-        [sys.executable, *arguments], cwd=folder, env=settings, check=True, capture_output=True
+    script = "import resource, subprocess, sys, time; t = time.perf_counter(); "
+    script += "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
+    script += (
+        "print(time.perf_counter() - t, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
+    # A small parent starts it, since a child's peak counts the memory of the process it came from.
+    command = [sys.executable, "-c", script, sys.executable, *arguments]
+    seconds, kilobytes = subprocess.check_output(command, cwd=folder, env=settings).split()
+    return float(seconds), int(kilobytes) * 1024 / 1e9

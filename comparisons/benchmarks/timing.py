@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -86,6 +87,8 @@ def prepare() -> None:
 
 
 def duration(seconds: float) -> str:
+    if math.isnan(seconds):
+        return ""
     unit, scale = next((u for u in (("s", 1), ("ms", 1e3)) if seconds * u[1] >= 1), ("µs", 1e6))
     return f"{_rounded(seconds * scale)} {unit}"
 

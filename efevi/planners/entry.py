@@ -19,6 +19,7 @@ from efevi.pytree import is_traced
 from efevi.wiring import default_form
 
 _VMP, _OPEN_LOOP = VMP(), OpenLoop()
+EPISTEMIC_TERMS = ("Exploration", "Ambiguity")
 MAX_CHOSEN_CHAIN = 2**20
 """Past this many joint states, several small factors are cheaper to predict one by one."""
 
@@ -147,7 +148,7 @@ def _set_up(
         support = support if planner is _VMP else 0
     form = planner.form_for(model)
     if form == "contingent" and not has_epistemic:
-        without += ("Exploration", "Ambiguity")
+        without += EPISTEMIC_TERMS
     has_bans = facts.has_bans(model)
     unread = ("D", "pD") if has_novelty else ("D", "pA", "pB", "pD")
     return _Setup(

@@ -16,7 +16,8 @@ from efevi.environment import Environment
 from efevi.errors import Status, check_memory, check_option, whole_number
 from efevi.model.model import Model
 from efevi.planners import facts
-from efevi.planners.entry import check_preference_rows, choose_planner
+from efevi.planners.closed_loop.planner import ClosedLoop
+from efevi.planners.entry import EPISTEMIC_TERMS, check_preference_rows, choose_planner
 from efevi.planners.vmp import VMP
 from efevi.rollouts import devices
 from efevi.rollouts.table import tidy_table
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
 AGENTS_PER_DEVICE = 1024
 TRIALS_PER_CALL = 100
 PER_AGENT = ("model", "gamma", "epistemic", "discount", "novelty", "alpha", "nodes", "learning")
+
+LOST = max(Status) + 1
+"""The status of a trial whose hook made a change that the next trial would not see."""
 
 TrialHook = Callable[[Model, Trajectory], Any]
 
@@ -88,7 +92,7 @@ def rollout(
         ``"environment"``. Each is a list with one value per agent, or is already stacked.
     after_trial : callable, optional
         ``after_trial(model, trajectory)`` returns the model for the next trial: a learning rule
-        of your own.
+        of your own, for tables that have counts.
     record : callable, optional
         ``record(model, trajectory)``, given the model that the trial started with, returns what
         to keep of it. Keeping little lets very many agents fit in memory.
@@ -142,6 +146,9 @@ def _specialised(agent: Agent, varied: Mapping[str, Any]) -> Agent:
     """Settle now what compiled code could not: a chain that starts known and moves
     deterministically stays known, so the planner chosen for the first step suits them all."""
     model = agent.model
+    is_off = isinstance(agent.epistemic, int | float) and agent.epistemic == 0
+    if isinstance(agent.planner, ClosedLoop) and is_off and "epistemic" not in varied:
+        agent = agent.replace(without=(*agent.without, *EPISTEMIC_TERMS))
     if "model" in varied or model.pB is not None or model.pD is not None:
         return agent
     planner = agent.planner or choose_planner(model, model.D)
@@ -180,12 +187,23 @@ class _Program:
             start = _with_learned(agent.model, learned)
             keys = trial_keys(seed, number, trial, self.steps)
             model, trajectory = run_trial(agent, environment, start, keys)
+            status = trajectory.status.max()
             if self.after_trial is not None:
-                model = self.after_trial(model, trajectory)
+                model = self.after_trial(_with_learned(start, self.changing(model)), trajectory)
+                status = jnp.where(
+                    _differ(model, _with_learned(start, self.changing(model))), LOST, status
+                )
             kept = trajectory if self.record is None else self.record(start, trajectory)
-            return self.changing(model), (kept, trajectory.status.max())
+            return self.changing(model), (kept, status)
 
         return lax.scan(one_trial, learned, first_trial + jnp.arange(self.trials))
+
+
+def _differ(first: Model, second: Model) -> Any:
+    if jax.tree.structure(first) != jax.tree.structure(second):
+        return True
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    return jnp.any(jnp.array([jnp.any(a != b) for a, b in pairs if a is not b], bool))
 
 
 def _with_learned(model: Model, learned: Mapping[str, Any]) -> Model:
@@ -247,6 +265,11 @@ def _allocate(piece: Any, agents: int, trials: int) -> Any:
 
 
 def _check_status(status: np.ndarray, first_agent: int, first_trial: int) -> None:
+    if status.max() == LOST:
+        raise ValueError(
+            "after_trial changed a table that has no Dirichlet counts, and only tables with counts "
+            "are kept between trials. Give the model pA, pB or pD for it."
+        )
     if status.max() > Status.NO_PLAN:
         agent, trial = np.argwhere(status == status.max())[0]
         cause = (

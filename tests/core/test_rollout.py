@@ -103,6 +103,14 @@ def test_closed_loop_runs_in_a_rollout():
     assert (run.trials.reward[:, 0, 4] == 1).all()
 
 
+def test_a_hook_whose_change_would_be_lost_is_refused():
+    agent = efevi.Agent(lexical_model(), 1)
+    with pytest.raises(ValueError, match="no Dirichlet counts"):
+        efevi.rollout(
+            agent, lexical_environment(), after_trial=lambda m, _: m.replace(D={"reading": "R1"})
+        )
+
+
 def test_wrong_batches_are_refused(learner):
     world = lexical_environment()
     with pytest.raises(ValueError, match="one value per agent"):
