@@ -101,7 +101,7 @@ def push(step: Conditional, block: Block, keep: Collection[Any], in_logs: bool =
 def _push_flat(table: Table, values: Array, in_logs: bool) -> Array:
     """Contract a table (output, kept, dropped, 1) with values (kept, dropped, others)."""
     if not isinstance(table, Sparse):
-        return logs.logsumexp(logs.log(table) + values, 2)
+        return logs.log_matmul(table[..., 0], values)
     kept, _, others = values.shape
     rows = (table.indices * kept + jnp.arange(kept)[:, None, None]).reshape(-1)
     if in_logs:

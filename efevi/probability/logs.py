@@ -1,8 +1,9 @@
 """Arithmetic in which a probability of zero gives neither a NaN nor an infinite gradient.
 
-The helpers are jitted only so that each shape is traced once, which shortens compilation.
+Some functions are jitted only so that each shape is traced once, which shortens compilation.
 """
 
+import math
 from functools import partial
 
 import jax
@@ -12,6 +13,8 @@ from jax.typing import ArrayLike
 
 Axis = int | tuple[int, ...] | None
 ROUNDING_ULPS = 16
+SMALL_TABLE = 4096
+LIFT = 2.0**90
 
 
 def rounding(like: Array) -> float:
@@ -85,6 +88,26 @@ def normalise(weights: Array, axis: Axis = None) -> Array:
 def softmax(logs: Array, axis: Axis = None) -> Array:
     """Probabilities in proportion to exp(logs). All −inf gives zeros."""
     return normalise(jnp.exp(logs - peak(logs, axis)), axis)
+
+
+def log_matmul(table: Array, logs: Array) -> Array:
+    """log Σ_j table[i, k, j] exp(logs[k, j, r]), with no term lost to underflow."""
+
+    def term_by_term() -> Array:
+        return logsumexp(log(table[..., None]) + logs, 2)
+
+    if table.size <= SMALL_TABLE:
+        return term_by_term()
+    shift = peak(logs, 1)
+
+    def as_product() -> Array:
+        # Lifted, every weight is 0 or at least 1, so its product with a table entry is safe.
+        sums = jnp.einsum("ikj,kjr->ikr", table, jnp.exp(logs - shift) * LIFT, precision="highest")
+        is_large = sums > 1
+        lowered = log(jnp.where(is_large, sums / LIFT, sums))
+        return lowered - jnp.where(is_large, 0, math.log(LIFT)) + shift[:, 0]
+
+    return lax.cond(jnp.min(finite(logs - shift)) > -math.log(LIFT), as_product, term_by_term)
 
 
 def segment_logsumexp(logs: Array, segments: Array, count: int) -> Array:

@@ -66,6 +66,16 @@ def test_long_evidence_can_be_undone():
     assert belief.marginals[0].tolist() == pytest.approx([0.5, 0.5], abs=1e-3)
 
 
+@pytest.mark.parametrize("rare", [1e-3, 1e-20, 1e-36])
+def test_a_large_dense_table_loses_no_rare_state(rare):
+    moves, prior = np.eye(80), np.eye(80)[0]
+    moves[2, 1], prior[:2] = 1e-30, (1 - rare, rare)
+    model = efevi.Model([np.eye(80)], [moves[..., None]], D=[prior])
+    for state, chance in enumerate([1 - rare, rare, rare * 1e-30]):
+        belief = efevi.update(model, None, state, action=0)
+        assert belief.free_energy == pytest.approx(-np.log(chance), rel=1e-6, abs=1e-6)
+
+
 @pytest.fixture(scope="module")
 def maze():
     return efevi.tasks.tmaze().model
