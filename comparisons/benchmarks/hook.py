@@ -53,12 +53,9 @@ def measure() -> list[Timing]:
     return [
         _case("T-maze", maze, 4),
         _case("T-maze", maze, 4, batch=32),
-        _case("T-maze", maze, 4, vmp, batch=32),
-        _case("T-maze", maze, 7),
-        _case("T-maze", maze, 7, vmp),
-        _case("grid world with slip", grid, 7),
-        _case("cue chaining", cues, 6),
-        _case("cue chaining", cues, 6, vmp),
+        _case("T-maze", maze, 6),
+        _case("grid world with slip", grid, 6),
+        _case("cue chaining", cues, 4),
         _case("cue chaining", cues, 50, enumerable=False),
         _case("cue chaining", cues, 50, vmp, enumerable=False),
     ]

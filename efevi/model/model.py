@@ -26,9 +26,9 @@ class Model:
 
     Parameters
     ----------
-    A : list of tables, shape (outcomes, *parent states)
+    A : list of tables, shape (outcomes, parent states...)
         p(outcome | states) for each modality. A table is an array or an `efevi.Sparse`.
-    B : list of tables, shape (next state, *parent states, actions)
+    B : list of tables, shape (next state, parent states..., actions)
         p(next state | states, action) for each factor. An uncontrolled factor has one action.
     C : list of arrays, shape (outcomes,) or (steps, outcomes), optional
         Log-preferences, used as given. −inf forbids an outcome. Row 0 is the first future step.
@@ -41,11 +41,11 @@ class Model:
         a control. By default each factor has its own.
     num_controls : list of int, optional
         The size of each control, needed only if B's action axes are already flattened.
-    goal : array, shape (*states of `goal_dependencies`), optional
+    goal : array, one axis per factor in `goal_dependencies`, optional
         The probability that each state at the last step meets the goal.
     action_prior : array, shape (joint actions,), optional
         The prior over the action at every step. An action with prior 0 is never chosen.
-    action_mask : bool array, shape (*states of `mask_dependencies`, joint actions), optional
+    action_mask : bool array, shape (states of `mask_dependencies`..., joint actions), optional
         Which actions each state allows. An action must be allowed in every possible state.
     goal_dependencies, mask_dependencies : list, optional
         The factors that the goal and the mask read. All of them by default.

@@ -61,7 +61,7 @@ def find_reach(model: Model, belief: AnyBelief, steps: int) -> Reach | None:
     return Reach(tuple(states), tuple(outcomes))
 
 
-def _spread(table: Any, start: np.ndarray, steps: int) -> np.ndarray:
+def _spread(table: Any, start: Any, steps: int) -> np.ndarray:
     indices, probs = np.asarray(table.indices), np.asarray(table.probs)
     seen, frontier = start.copy(), np.flatnonzero(start)
     for _ in range(steps):

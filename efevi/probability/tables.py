@@ -16,7 +16,7 @@ class Sparse(Record):
 
     Parameters
     ----------
-    indices : int array, shape (entries, *parents)
+    indices : int array, shape (entries, parents...)
         The outcomes or next states that each column can give. For B, the last axis is the action.
     probs : float array, same shape
         Their probabilities. Columns with fewer entries are padded with zeros.

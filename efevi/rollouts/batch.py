@@ -200,7 +200,7 @@ class _Program:
 
 
 def _differ(first: Model, second: Model) -> Any:
-    if jax.tree.structure(first) != jax.tree.structure(second):
+    if len({jax.tree.structure(first), jax.tree.structure(second)}) > 1:
         return True
     pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
     return jnp.any(jnp.array([jnp.any(a != b) for a, b in pairs if a is not b], bool))
