@@ -22,5 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         options.run(options)
     except (ValueError, OSError) as error:
         sys.exit(f"lexmaze: {error}")
+    except MemoryError:
+        sys.exit("lexmaze: out of memory. Earlier results are unchanged.")
     except KeyboardInterrupt:
         sys.exit("lexmaze: interrupted. Earlier results are unchanged.")

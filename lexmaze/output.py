@@ -2,8 +2,23 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+
+def check_output(
+    folder: Path, names: Iterable[str] = (), inputs: Iterable[Path | None] = ()
+) -> None:
+    """Refuse a `folder` that cannot take files of these `names`, or would lose an input to them."""
+    for place in (folder, *folder.parents):
+        if place.exists() and not place.is_dir():
+            raise ValueError(f"{place} is a file, but the results need a folder.")
+    read = [path for path in inputs if path and path.exists()]
+    for file in (folder / name for name in names):
+        if file.is_dir():
+            raise ValueError(f"{file} is a folder, so a file cannot replace it.")
+        if file.exists() and any(map(file.samefile, read)):
+            raise ValueError(f"The results would overwrite {file}. Choose another --out.")
 
 
 @contextlib.contextmanager
@@ -13,14 +28,11 @@ def staged(folder: str | Path) -> Iterator[Path]:
     Files that `folder` holds under other names are left alone.
     """
     folder = Path(folder)
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"{folder} is a file, but the results need a folder.")
+    check_output(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as staging:
         yield Path(staging)
         written = sorted(Path(staging).iterdir())
-        for file in written:
-            if (folder / file.name).is_dir():
-                raise ValueError(f"{folder / file.name} is a folder, so it cannot be replaced.")
+        check_output(folder, [file.name for file in written])
         for file in written:
             file.replace(folder / file.name)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lexmaze.batches import take
 from lexmaze.fitting.choices import NO_DATA, Trials, Worth
 from lexmaze.fitting.files import read_trials
-from lexmaze.fitting.likelihood import Rival, replay_checked, take, worth_in
+from lexmaze.fitting.likelihood import Rival, replay_checked, worth_in
 from lexmaze.fitting.parameters import MODELS, PARAMETERS, check_models
 from lexmaze.fitting.posterior import Posterior, find_posterior
 from lexmaze.fitting.progress import progress_bar
@@ -54,8 +55,7 @@ def fit(
         name: rows.index.to_numpy() for name, rows in table.groupby("participant", sort=False)
     }
     posteriors: dict[str, dict[str, Posterior]] = {model: {} for model in rivals}
-    total = len(rivals) * len(people)
-    with progress_bar(desc="Fitting", total=total, disable=not progress) as bar:
+    with progress_bar("Fitting", progress, total=len(rivals) * len(people)) as bar:
         trials, some = replay_checked(table), next(iter(rivals.values()))
         worth = None if some.fits_learning else worth_in(some.values, trials, "voi" in rivals)
         for model, rival in rivals.items():

@@ -10,17 +10,23 @@ import pandas as pd
 from lexmaze.fitting.estimation import Fit
 from lexmaze.fitting.likelihood import log_probabilities
 from lexmaze.fitting.parameters import PARAMETERS
-from lexmaze.fitting.simulation import check_count
+from lexmaze.limits import JAX_SEED, Range, check_product
 
 MAX_R_HAT = 1.05
+MAX_CHAINS = 100
+MAX_SAMPLES = 20_000_000
+"""The limit on draws × chains × participants."""
 GROUP = "(group)"
 
 
-def check_sampling(draws: int, chains: int, seed: int) -> None:
+def check_sampling(participants: int, draws: int, chains: int, seed: int) -> None:
     """Refuse what would otherwise fail only after the participants have been fitted."""
-    check_count("draws", draws, 10)
-    check_count("chains", chains, 2)
-    check_count("seed", seed, 0)
+    if participants < 2:
+        raise ValueError("A hierarchical fit needs at least two participants.")
+    Range(int, 10).read("draws", draws)
+    Range(int, 2, MAX_CHAINS).read("chains", chains)
+    JAX_SEED.read("seed", seed)
+    check_product(MAX_SAMPLES, draws=draws, chains=chains, participants=participants)
     if not all(map(importlib.util.find_spec, ("numpyro", "arviz"))):
         raise ValueError("A hierarchical fit needs NumPyro and ArviZ: install efevi[bayes].")
 
@@ -56,31 +62,29 @@ def fit_hierarchical(
         Its posterior has each parameter by participant, with ``NAME_median`` for the population
         on the natural scale and ``NAME_spread`` on the fitted one.
     """
-    check_sampling(draws, chains, seed)
     model = model or result.best_model
     if model not in result.rivals:
         raise ValueError(f"model must be one that was fitted: {', '.join(result.rivals)}.")
     names, people = result.rivals[model].free, list(result.posteriors[model])
-    if len(people) < 2 or not names:
-        raise ValueError("A hierarchical fit needs two participants and a free parameter.")
+    check_sampling(len(people), draws, chains, seed)
+    if not names:
+        raise ValueError(f"A hierarchical fit needs a free parameter, and {model} has none.")
     import arviz
     from numpyro import infer
 
-    modes = np.array([found.mode for found in result.posteriors[model].values()])
-    spread = modes.std(0) + 0.1
-    start = {"mean": modes.mean(0), "spread": spread, "offset": (modes - modes.mean(0)) / spread}
+    start = _starting_point(result, model)
+    nuts = infer.NUTS(_group_model(result, model), init_strategy=infer.init_to_value(values=start))
     with jax.enable_x64(True):
         sampler = infer.MCMC(
-            infer.NUTS(
-                _group_model(result, model), init_strategy=infer.init_to_value(values=start)
-            ),
-            num_warmup=draws,
-            num_samples=draws,
-            num_chains=chains,
+            nuts,
+            num_warmup=int(draws),
+            num_samples=int(draws),
+            num_chains=int(chains),
             chain_method="sequential",
             progress_bar=progress,
         )
-        sampler.run(jax.random.PRNGKey(seed), extra_fields=("diverging", "energy", "num_steps"))
+        key = jax.random.PRNGKey(int(seed))
+        sampler.run(key, extra_fields=("diverging", "energy", "num_steps"))
         data = arviz.from_numpyro(
             sampler,
             coords={"participant": people},
@@ -91,6 +95,13 @@ def fit_hierarchical(
         del data.posterior[name]
     data.posterior.attrs["model"] = model
     return data
+
+
+def _starting_point(result: Fit, model: str) -> dict[str, np.ndarray]:
+    """The sampled sites of `_group_model` that put every participant at their own mode."""
+    modes = np.array([found.mode for found in result.posteriors[model].values()])
+    spread = modes.std(0) + 0.1
+    return {"mean": modes.mean(0), "spread": spread, "offset": (modes - modes.mean(0)) / spread}
 
 
 def _group_model(result: Fit, model: str) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
+from lexmaze.batches import in_batches
 from lexmaze.fitting.choices import (
     NO_DATA,
     Trials,
@@ -42,6 +43,7 @@ def replay(table: pd.DataFrame) -> Trials:
 
 
 def replay_checked(table: pd.DataFrame) -> Trials:
+    """`replay`, for a table that `read_trials` returned."""
     hint, response, intended = (reading_codes(table[n]) for n in ("hint", "response", "intended"))
     teaches = (hint != NO_DATA) & (response != NO_DATA) & (intended != NO_DATA)
     taught = lessons()[hint, intended] * teaches[:, None, None]
@@ -100,18 +102,11 @@ def log_probabilities(
     return jax.vmap(one, (axes, 0, 0))(values, trials, worth)
 
 
-def take(arrays: Any, rows: Any) -> Any:
-    return jax.tree.map(lambda array: array[rows], arrays)
-
-
 def in_chunks(function: Callable[..., Any], values: Values, trials: Trials, *more: Any) -> Any:
     """Run a compiled function of `CHUNK` trials on any number of them, in double precision."""
-    count = len(trials.prior)
-    values = {name: np.full(count, value, float) for name, value in values.items()}
-    padded = np.arange(count + -count % CHUNK).reshape(-1, CHUNK) % count
+    values = {name: np.full(len(trials.prior), value, float) for name, value in values.items()}
     with jax.enable_x64(True):
-        parts = [function(*take((values, trials, *more), rows)) for rows in padded]
-    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
+        return in_batches(function, values, trials, *more, size=CHUNK)
 
 
 @partial(jax.jit, static_argnums=0, compiler_options=RUN_ONCE)

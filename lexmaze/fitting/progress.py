@@ -1,7 +1,11 @@
-"""The progress bar of every long step, which redraws seldom enough for a log file."""
+"""The progress bar of every long step."""
 
-from functools import partial
+from collections.abc import Iterable
+from typing import Any
 
 from tqdm import tqdm
 
-progress_bar = partial(tqdm, mininterval=1.0, leave=False, unit="")
+
+def progress_bar(title: str, wanted: bool, steps: Iterable[Any] | None = None, **more: Any) -> tqdm:
+    """A bar that shows only if it is `wanted` and standard error is a terminal."""
+    return tqdm(steps, title, disable=None if wanted else True, leave=False, unit="", **more)

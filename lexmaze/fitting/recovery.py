@@ -13,11 +13,15 @@ from lexmaze.fitting.designs import read_design
 from lexmaze.fitting.estimation import UNINFORMED, Fit, fit
 from lexmaze.fitting.parameters import MODELS, PARAMETERS, check_models, free_in
 from lexmaze.fitting.progress import progress_bar
-from lexmaze.fitting.simulation import check_count, simulate
+from lexmaze.fitting.simulation import SEED, simulate
+from lexmaze.limits import Range, check_product
 
 RECOVERED, IDENTIFIED = 0.8, 0.5
 """The least correlation between true and fitted values that earns each verdict."""
 STRONG_EVIDENCE = np.log(20)
+MAX_STUDIES = 10_000
+MAX_PEOPLE = 1_000_000
+"""The limit on participants × studies, since every estimate is kept."""
 
 
 def recover(
@@ -38,16 +42,16 @@ def recover(
 
     The other arguments are those of `simulate` and `fit`.
     """
-    check_count("participants", participants, 3)
-    check_count("studies", studies, 1)
-    check_count("seed", seed, 0)
+    participants = Range(int, 3).read("participants", participants)
+    studies, seed = Range(int, 1, MAX_STUDIES).read("studies", studies), SEED.read("seed", seed)
+    check_product(MAX_PEOPLE, participants=participants, studies=studies)
     models, design = check_models(models), read_design(design)
     if not any(free_in(model, free, fixed or {}) for model in models):
         raise ValueError("Nothing to recover: these models have none of the free parameters.")
     shared: dict[str, Any] = {"variant": variant, "free": free, "fixed": fixed}
     estimates, outcomes = [], []
     runs = list(itertools.product(models, range(1, studies + 1)))
-    for model, study in progress_bar(runs, "Recovering", disable=not progress):
+    for model, study in progress_bar("Recovering", progress, runs):
         own = int(np.random.default_rng([seed, MODELS.index(model), study]).integers(2**31))
         data = simulate(
             participants, trials, seed=own, model=model, design=design, centres=centres, **shared

@@ -21,10 +21,10 @@ from lexmaze.fitting.choices import (
     maze_plan,
 )
 from lexmaze.fitting.likelihood import RUN_ONCE, Rival, in_chunks, reading_codes
-from lexmaze.maze import ANSWER, HINT, HINTS
+from lexmaze.gaps import Gaps, gaps_of
+from lexmaze.maze import HINTS
 
 BELIEFS = ("validity", "entropy_before", "entropy_after", "vfe_hint", "vfe_feedback")
-TERMS = ("efe_gap", "utility_gap", "hint_information_gap", "feedback_information_gap")
 
 
 def regressors_of(
@@ -32,53 +32,41 @@ def regressors_of(
 ) -> pd.DataFrame:
     """One row per trial. `points` holds the estimates of each trial's participant."""
     values, predicted = rival.values_at(points), rival.predict(points, trials, worth)
-    columns = in_chunks(_beliefs, values, trials, reading_codes(table["intended"]))
+    beliefs = in_chunks(_beliefs, values, trials, reading_codes(table["intended"]))
     if rival.maze is None:
         gap = predicted.worth.hint_over_answer - values["cost_weight"] * trials.cost
-        columns |= dict(zip(TERMS, (gap, gap, 0.0, 0.0), strict=True))
+        gaps = Gaps(efe=gap, utility=gap, hint_information=0.0, feedback_information=0.0)
     else:
-        columns |= in_chunks(partial(_terms, rival.maze), values, trials)
+        gaps = in_chunks(partial(_gaps, rival.maze), values, trials)
     return table.assign(
         model=rival.model,
         p_hint=predicted.probs[:, 0, 1],
         p_r1=predicted.probs[:, 1, 0],
         log_likelihood=predicted.log_likelihood,
-        **{name: columns[name] for name in (*BELIEFS, *TERMS)},
+        **dict(zip(BELIEFS, beliefs, strict=True)),
+        **{f"{name}_gap": gap for name, gap in gaps._asdict().items()},
     )
 
 
 @partial(jax.jit, compiler_options=RUN_ONCE)
 @jax.vmap
-def _beliefs(values: Values, trial: Trials, intended: Array) -> dict[str, Array]:
+def _beliefs(values: Values, trial: Trials, intended: Array) -> tuple[Array, ...]:
+    """The regressors that `BELIEFS` names."""
     counts = counts_of(values, trial)
     task = button_model(counts, trial)
     belief = after_hint(task, trial)
     has_feedback = (trial.response != NO_DATA) & (intended != NO_DATA)
     feedback = jnp.where(has_feedback, len(HINTS) + (trial.response != intended), NO_DATA)
     informed = efevi.update(task, belief, [feedback], action=jnp.maximum(trial.response, 0))
-    found = (
+    return (
         jnp.trace(counts[1:]) / counts[1:].sum(),
         entr(task.D[1]).sum(),
         entr(belief.marginals[1]).sum(),
         jnp.where(trial.hint == NO_DATA, jnp.nan, belief.free_energy),
         jnp.where(has_feedback, informed.free_energy, jnp.nan),
     )
-    return dict(zip(BELIEFS, found, strict=True))
 
 
 @partial(jax.jit, static_argnums=0, compiler_options=RUN_ONCE)
-def _terms(maze: str, values: Values, trials: Trials) -> dict[str, Array]:
-    """G(best sequence that answers first) − G(best that asks first), as in the study's Table 4."""
-
-    def one(values: Values, trial: Trials) -> dict[str, Array]:
-        terms = maze_plan(values, trial, maze).alternatives.terms
-        gaps = {name: (term[ANSWER] - term[HINT]).sum() for name, term in terms.items()}
-        found = (
-            jnp.stack(list(gaps.values())).sum(),
-            gaps["Preference(stage)"] + gaps["Preference(feedback)"],
-            gaps["Exploration(hint)"] + gaps["Ambiguity(hint)"],
-            gaps["Exploration(feedback)"] + gaps["Ambiguity(feedback)"],
-        )
-        return dict(zip(TERMS, found, strict=True))
-
-    return jax.vmap(one)(values, trials)
+def _gaps(maze: str, values: Values, trials: Trials) -> Gaps:
+    return jax.vmap(lambda values, trial: gaps_of(maze_plan(values, trial, maze)))(values, trials)

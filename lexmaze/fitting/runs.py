@@ -15,7 +15,7 @@ from lexmaze.fitting.plots import plot_hint_rates, plot_recovery
 from lexmaze.fitting.recovery import recover
 from lexmaze.fitting.sheets import write_sheet
 from lexmaze.fitting.simulation import simulate
-from lexmaze.output import staged
+from lexmaze.output import check_output, staged
 
 DPI = 120
 FIT_TABLES = ("estimates", "evidence", "comparison", "regressors")
@@ -23,9 +23,7 @@ RECOVERY_TABLES = ("parameters", "models", "studies", "estimates")
 
 
 def run_simulate(options: Namespace) -> None:
-    if options.out.is_dir():
-        raise ValueError(f"{options.out} is a folder, but --out needs a file name.")
-    _check_output(options.out.parent, [options.out.name], [options.design])
+    check_output(options.out.parent, [options.out.name], [options.design])
     table = simulate(model=options.model, **_experiment(options), **_settings(options))
     with staged(options.out.parent) as folder:
         write_sheet(table, folder / options.out.name)
@@ -34,11 +32,9 @@ def run_simulate(options: Namespace) -> None:
 
 def run_fit(options: Namespace) -> None:
     names = [f"{name}.csv" for name in (*FIT_TABLES, "hierarchical")]
-    _check_output(options.out, names, find_files(options.files))
+    check_output(options.out, names, find_files(options.files))
     if any(path.resolve() == options.out.resolve() for path in options.files):
         raise ValueError(f"{options.out} holds the participant files. Choose another --out.")
-    if options.hierarchical:
-        hierarchical.check_sampling(options.draws, options.chains, options.seed)
     table = read_trials(
         options.files,
         columns=options.column,
@@ -46,6 +42,8 @@ def run_fit(options: Namespace) -> None:
         only=options.only,
         encoding=options.encoding,
     )
+    if options.hierarchical:
+        hierarchical.check_sampling(table["participant"].nunique(), **_sampling(options))
     _describe(table)
     result = fit(table, models=options.models, **_settings(options))
     _show(result.comparison)
@@ -56,14 +54,14 @@ def run_fit(options: Namespace) -> None:
         plot_hint_rates(result).savefig(folder / "hint-rates.png", dpi=DPI)
         if options.hierarchical:
             _sample(result, options, folder)
+    if not options.hierarchical and (options.out / "hierarchical.csv").exists():
+        _warn([f"hierarchical.csv and hierarchical.nc in {options.out} are from an earlier fit."])
     print(f"Wrote the estimates, the comparison, the regressors and a plot to {options.out}.")
 
 
 def _sample(result: Fit, options: Namespace, folder: Path) -> None:
     print(f"Sampling the group model of {result.best_model}.", flush=True)
-    data = hierarchical.fit_hierarchical(
-        result, draws=options.draws, chains=options.chains, seed=options.seed, progress=True
-    )
+    data = hierarchical.fit_hierarchical(result, **_sampling(options), progress=sys.stderr.isatty())
     table, warnings = hierarchical.summarise_hierarchical(data)
     write_sheet(table, folder / "hierarchical.csv")
     data.to_netcdf(str(folder / "hierarchical.nc"))
@@ -74,7 +72,7 @@ def _sample(result: Fit, options: Namespace, folder: Path) -> None:
 def run_recover(options: Namespace) -> None:
     names = {name: f"recovery-{name}.csv" for name in RECOVERY_TABLES}
     if options.out:
-        _check_output(options.out, names.values(), [options.design])
+        check_output(options.out, names.values(), [options.design])
     result = recover(
         studies=options.studies, models=options.models, **_experiment(options), **_settings(options)
     )
@@ -103,14 +101,8 @@ def _experiment(options: Namespace) -> dict[str, Any]:
     return given | {"centres": dict(options.centre)}
 
 
-def _check_output(folder: Path, names: Iterable[str], inputs: Iterable[Path | None]) -> None:
-    """Refuse before the work, rather than after it."""
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"{folder} is a file, but the results need a folder.")
-    outputs = {(folder / name).resolve() for name in names}
-    for path in inputs:
-        if path and path.resolve() in outputs:
-            raise ValueError(f"The results would overwrite {path}. Choose another --out.")
+def _sampling(options: Namespace) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in ("draws", "chains", "seed")}
 
 
 def _describe(table: pd.DataFrame) -> None:

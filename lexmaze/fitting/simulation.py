@@ -12,14 +12,12 @@ from lexmaze.fitting.designs import read_design
 from lexmaze.fitting.likelihood import Rival, worth_in
 from lexmaze.fitting.parameters import PARAMETERS, with_defaults
 from lexmaze.fitting.progress import progress_bar
+from lexmaze.limits import Range, check_product
 from lexmaze.maze import INITIAL_COUNTS, READINGS
 
 MAX_TRIALS = 2_000_000
-
-
-def check_count(name: str, value: int, least: int) -> None:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+"""The limit on participants × trials."""
+SEED = Range(int, 0)
 
 
 def simulate(
@@ -54,13 +52,11 @@ def simulate(
     DataFrame
         One row per trial. The columns that start with ``true_`` hold what generated it.
     """
-    check_count("participants", participants, 1)
-    check_count("trials", trials, 1)
-    check_count("seed", seed, 0)
-    if participants * trials > MAX_TRIALS:
-        raise ValueError(f"{participants * trials:,} trials are past the limit of {MAX_TRIALS:,}.")
+    participants = Range(int, 1).read("participants", participants)
+    trials = Range(int, 1).read("trials", trials)
+    check_product(MAX_TRIALS, participants=participants, trials=trials)
+    random = np.random.default_rng(SEED.read("seed", seed))
     rival, conditions = Rival.of(model, variant, free, fixed), read_design(design)
-    random = np.random.default_rng(seed)
     points = _draw_people(rival, centres or {}, participants, random)
     table = _schedule(conditions, participants, trials, random)
     events = _play(rival, points, table, random, progress)
@@ -110,9 +106,9 @@ def _play(
     progress: bool,
 ) -> dict[str, np.ndarray]:
     """Run everybody's first trial, then everybody's second, and so on."""
-    people, values = np.arange(len(points)), rival.values_at(points)
-    cues = pd.factorize(table["cue"])[0]
-    experience = np.zeros((len(people), cues.max() + 1, *INITIAL_COUNTS.shape))
+    values = rival.values_at(points)
+    learners = table.groupby(["participant", "cue"]).ngroup().to_numpy()
+    experience = np.zeros((learners.max() + 1, *INITIAL_COUNTS.shape))
     conditions = {name: table[name].to_numpy(float) for name in CONDITIONS}
 
     def draw(chance: np.ndarray) -> np.ndarray:
@@ -125,18 +121,18 @@ def _play(
     intended = draw(1 - conditions["prior"])
     on_offer = np.where(draw(table["validity"].to_numpy()), intended, 1 - intended)
     asked, hint, response = np.full((3, len(table)), NO_DATA)
-    steps = np.arange(len(table)).reshape(len(people), -1).T
-    for rows in progress_bar(steps, "Simulating", disable=not progress):
+    steps = np.arange(len(table)).reshape(len(points), -1).T
+    for rows in progress_bar("Simulating", progress, steps):
         trials = Trials(
             **{name: column[rows] for name, column in conditions.items()},
             asked=asked[rows],
             hint=hint[rows],
             response=response[rows],
-            experience=experience[people, cues[rows]],
+            experience=experience[learners[rows]],
         )
         asked[rows] = press(trials, 0)
         hint[rows] = np.where(asked[rows], on_offer[rows], NO_DATA)
         response[rows] = press(trials._replace(hint=hint[rows]), 1)
         taught = lessons()[on_offer[rows], intended[rows]]
-        experience[people, cues[rows]] += asked[rows, None, None] * taught
+        experience[learners[rows]] += asked[rows, None, None] * taught
     return {"asked": asked, "hint": hint, "response": response, "intended": intended}

@@ -9,8 +9,8 @@ import pandas as pd
 from jax import Array
 
 import efevi
+from lexmaze.batches import in_batches
 from lexmaze.maze import HINT
-from lexmaze.study.batches import in_batches
 from lexmaze.study.learning import with_counts
 from lexmaze.study.settings import Settings
 

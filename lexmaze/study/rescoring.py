@@ -1,7 +1,6 @@
 """Score the first decision again with frozen counts (the paper's Table 4 and its ablations)."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,8 +8,9 @@ from jax import Array
 from scipy.special import entr
 
 import efevi
+from lexmaze.batches import in_batches
+from lexmaze.gaps import gaps_of
 from lexmaze.maze import ANSWER, HINT
-from lexmaze.study.batches import in_batches
 from lexmaze.study.learning import with_counts
 from lexmaze.study.settings import Settings
 
@@ -63,16 +63,12 @@ def _first_decisions(
         epistemic=list(weights),
         planner=efevi.VMP(),
     )
-    best, probs = plan.alternatives, plan.action_probs
-
-    def gap(*names: str) -> Any:
-        return sum((best.terms[name][ANSWER] - best.terms[name][HINT]).sum() for name in names)
-
+    gaps, probs = gaps_of(plan), plan.action_probs
     return {
-        "efe_gap": best.efe[ANSWER] - best.efe[HINT],
-        "utility": gap("Preference(stage)", "Preference(feedback)"),
-        "feedback_gain": gap("Exploration(feedback)", "Ambiguity(feedback)"),
-        "hint_gain": gap("Exploration(hint)", "Ambiguity(hint)"),
+        "efe_gap": gaps.efe,
+        "utility": gaps.utility,
+        "feedback_gain": gaps.feedback_information,
+        "hint_gain": gaps.hint_information,
         "p_hint": probs[HINT],
         "hint_share": probs[HINT] / (probs[HINT] + probs[ANSWER]),
     }

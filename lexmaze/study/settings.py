@@ -1,12 +1,12 @@
 """Every setting of the study, with its default, its meaning and the values that it may take."""
 
 import dataclasses
-import numbers
 from typing import Any
 
 import numpy as np
 
 import efevi
+from lexmaze.limits import JAX_SEED, Range, check_product
 from lexmaze.maze import VARIANTS, lexical_model
 
 PAPER_STREAMS = 32
@@ -16,32 +16,6 @@ MAX_STREAM_TRIALS = 10_000_000
 _LARGE = 1_000_000
 _SAMPLING = ("streams", "seed", "resamples", "variants")
 """The settings that leave the study's expected values as they are."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Range:
-    """The numbers that a setting allows."""
-
-    kind: type
-    least: float
-    most: float
-    with_ends: bool = True
-
-    def read(self, name: str, value: Any) -> Any:
-        """`value` as a plain int or float, if it is allowed."""
-        noun = "a whole number" if self.kind is int else "a number"
-        span = "from {:,} to {:,}" if self.with_ends else "above {:,} and below {:,}"
-        message = f"{name} must be {noun} {span.format(self.least, self.most)}, not {value!r}."
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
-            raise TypeError(message)
-        number: Any = value
-        inside = self.least <= number <= self.most
-        if not inside or (not self.with_ends and number in (self.least, self.most)):
-            raise ValueError(message)
-        if self.kind is int and number != int(number):
-            raise ValueError(message)
-        return self.kind(number)
-
 
 _STEPS = Range(int, 1, 1000)
 _CHANCE = Range(float, 0, 1)
@@ -63,7 +37,7 @@ class Settings:
     """
 
     streams: int = _setting(PAPER_STREAMS, Range(int, 2, 250_000), "simulated agents per condition")
-    seed: int = _setting(2026, Range(int, 0, 2**63 - 1), "the seed of all random numbers")
+    seed: int = _setting(2026, JAX_SEED, "the seed of all random numbers")
     trials: int = _setting(30, Range(int, 1, 100_000), "trials per stream")
     steps: int = _setting(7, _STEPS, "actions per trial")
     horizon: int = _setting(4, _STEPS, "steps that the agent plans ahead")
@@ -102,11 +76,7 @@ class Settings:
         self.__dict__["variants"] = _read_variants(self.variants)
         if self.window_length > self.trials:
             raise ValueError(f"window is {self.window}, but there are only {self.trials} trials.")
-        if self.streams * self.trials > MAX_STREAM_TRIALS:
-            raise ValueError(
-                f"{self.streams:,} streams of {self.trials:,} trials pass the limit of "
-                f"{MAX_STREAM_TRIALS:,} for streams × trials. Use fewer of either."
-            )
+        check_product(MAX_STREAM_TRIALS, streams=self.streams, trials=self.trials)
 
     @property
     def window_length(self) -> int:

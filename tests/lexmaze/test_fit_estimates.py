@@ -1,4 +1,3 @@
-import subprocess
 import sys
 
 import numpy as np
@@ -8,9 +7,9 @@ from scipy.special import logsumexp
 from scipy.stats import entropy, norm
 
 from lexmaze import fitting
+from lexmaze.batches import take
 from lexmaze.cli import main
 from lexmaze.fitting import posterior
-from lexmaze.fitting.likelihood import take
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +128,7 @@ def test_simulate_then_fit_on_the_command_line(tmp_path, monkeypatch, capsys):
     simulated.assign(word="=A1").to_csv("s.csv", index=False)
     for folder in ("one", "two"):
         main(["fit", "s.csv", "--out", folder])
-    assert "Fitting" in capsys.readouterr().err
+    assert capsys.readouterr().err == ""
     for file in (tmp_path / "one").iterdir():
         assert file.read_bytes() == (tmp_path / "two" / file.name).read_bytes()
     assert (tmp_path / "one" / "hint-rates.png").stat().st_size > 10_000
@@ -147,7 +146,6 @@ def test_simulate_then_fit_on_the_command_line(tmp_path, monkeypatch, capsys):
         ("fit s.csv --out one --free gamma --fix gamma=2", "both free and fixed"),
         ("simulate --out one", "is a folder"),
         ("simulate --out s.csv --trials 0", "trials must be a whole number"),
-        ("simulate --out s.csv --participants 1000000", "past the limit"),
         ("simulate --out s.csv --centre lapse=0.1", "lapse is not free"),
     ]:
         with pytest.raises(SystemExit, match=message):
@@ -164,7 +162,7 @@ def test_recover_on_the_command_line(tmp_path, capsys):
     assert (tmp_path / "recovery.png").stat().st_size > 10_000
 
 
-def test_the_hierarchical_fit_agrees_with_the_modes(tmp_path, monkeypatch):
+def test_the_hierarchical_fit_agrees_with_the_modes(tmp_path, monkeypatch, capsys):
     pytest.importorskip("numpyro")
     arviz = pytest.importorskip("arviz")
     monkeypatch.chdir(tmp_path)
@@ -178,9 +176,37 @@ def test_the_hierarchical_fit_agrees_with_the_modes(tmp_path, monkeypatch):
     assert (both["r_hat"] < 1.1).all()
     group = pooled.set_index("parameter").loc["gamma_median"]
     assert group["lower"] < 4 < group["upper"]
+    assert "warmup" not in capsys.readouterr().err
+
+    main(["fit", "s.csv", "--out", "fit", "--models", "voi"])
+    assert "are from an earlier fit" in capsys.readouterr().err
 
 
-def test_the_command_line_starts_without_heavy_imports():
-    heavy = "{'pandas', 'matplotlib', 'numpyro', 'arviz'}"
-    code = f"import sys, lexmaze.fitting.commands; print({heavy} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("simulate --out new/s.csv --participants 1000000000", "past the limit of 2,000,000"),
+        ("recover --out new --trials 1000000000", "past the limit of 2,000,000"),
+        ("recover --out new --studies 1000000000", "from 1 to 10,000"),
+        ("recover --out new --studies 5000 --participants 5000", "past the limit of 1,000,000"),
+        ("recover --out s.csv/new", "s.csv is a file"),
+        ("fit s.csv --out new --hierarchical --draws 1000000000", "past the limit of 20,000,000"),
+        ("fit s.csv --out new --hierarchical --chains 1000000000", "from 2 to 100"),
+        (f"fit s.csv --out new --hierarchical --seed {2**64}", "seed must be"),
+        ("fit s.csv --out new --hierarchical --only participant=sim1", "two participants"),
+    ],
+)
+def test_a_job_that_cannot_finish_is_refused_before_any_work(
+    data, tmp_path, monkeypatch, capsys, arguments, message
+):
+    monkeypatch.chdir(tmp_path)
+    data.to_csv("s.csv", index=False)
+    with pytest.raises(SystemExit, match=message):
+        main(arguments.split())
+    assert capsys.readouterr().out == "" and not (tmp_path / "new").exists()
+
+
+def test_a_terminal_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    fitting.simulate(1, 2, progress=True)
+    assert "Simulating" in capsys.readouterr().err

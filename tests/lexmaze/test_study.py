@@ -212,7 +212,8 @@ def test_settings_from_python_are_read_like_options():
 
 
 def test_importing_loads_no_heavy_library():
-    code = "import sys, lexmaze.cli; print({'pandas', 'matplotlib', 'pymdp'} & set(sys.modules))"
+    heavy = {"pandas", "matplotlib", "pymdp", "numpyro", "arviz"}
+    code = f"import sys, lexmaze.cli; print({heavy} & set(sys.modules))"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout == "set()\n"
 
