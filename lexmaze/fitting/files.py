@@ -25,9 +25,13 @@ COLUMNS = (
     *("participant", "block", "trial", "word", "cue", *CONDITIONS),
     *("asked", "hint", "response", "intended"),
 )
-ONE_CUE = "all"
+_DEFAULTS = {"cue": "all", **CONDITIONS}
 _EVENTS = ("asked", "hint", "planned_hint", "response", "intended")
 
+Identity = tuple[str, str, float]
+"""A trial's participant, block and number."""
+Rows = Mapping[int, dict[str, Cell]]
+"""By row number, the cell of each field that has a value there."""
 Cells = dict[str, list[Cell]]
 """What the rows of one trial hold for each field."""
 
@@ -68,13 +72,13 @@ def read_trials(
     """
     chosen, meanings = dict(pairs(columns)), Meanings(codes)
     known = known_headers(chosen)
-    trials: dict[tuple[str, str, float], tuple[dict[str, Any], Cell]] = {}
+    trials: dict[Identity, tuple[dict[str, Any], Cell]] = {}
     assumed: dict[str, Any] = {}
     for file in [files] if isinstance(files, pd.DataFrame) else find_files(files):
         sheet = read_sheet(file, lambda header: key(header) in known, encoding)
         sources = find_sources(sheet, chosen)
-        assumed |= {n: v for n, v in {"cue": ONE_CUE, **CONDITIONS}.items() if n not in sources}
-        for identity, cells in _trials_in(sheet, sources, pairs(only)):
+        assumed |= {field: value for field, value in _DEFAULTS.items() if field not in sources}
+        for identity, cells in _trials_in(sheet, sources, _kept_rows(sheet, sources, only)).items():
             if identity in trials:
                 _refuse_repeat(_first(cells), trials[identity][1])
             values = _read_trial(sheet, sources, cells, meanings)
@@ -109,40 +113,53 @@ def _refuse_repeat(cell: Cell, earlier: Cell) -> NoReturn:
     )
 
 
-def _trials_in(
-    sheet: Sheet, sources: Mapping[str, Source], only: Sequence[tuple[str, str]]
-) -> Iterator[tuple[tuple[str, str, float], Cells]]:
-    """Gather rows by (participant, block, trial). A trial may have one row, or one per screen."""
-    filters = [Screens.of(sheet, header, value) for header, value in only]
-    rows = {
+def _has_event(fields: Mapping[str, Any]) -> bool:
+    return any(field in fields for field in _EVENTS)
+
+
+def _kept_rows(sheet: Sheet, sources: Mapping[str, Source], only: Pairs | None) -> Rows:
+    filters = [Screens.of(sheet, header, value) for header, value in pairs(only)]
+    return {
         row: {f: cell for f, source in sources.items() if (cell := source.cell(sheet, row))}
         for row in sheet.rows
         if all(screens.hold(sheet, row) for screens in filters)
     }
-    names = {label(row["participant"].text) for row in rows.values() if "participant" in row}
-    if not names and "participant" not in sources:
-        names = {Path(sheet.name).stem}
-    trials: dict[tuple[str, str, float], Cells] = {}
-    for number, row in _numbered(sheet, sources, rows):
-        if "participant" not in row and len(names) != 1:
-            _refuse_empty(sheet, sources["participant"], next(iter(row.values())).row)
-        if "block" in sources and "block" not in row and any(field in row for field in _EVENTS):
-            _refuse_empty(sheet, sources["block"], next(iter(row.values())).row)
-        participant = label(row["participant"].text) if "participant" in row else min(names)
-        block = label(row["block"].text) if "block" in row else "1"
-        cells = trials.setdefault((participant, block, number), {})
+
+
+def _trials_in(sheet: Sheet, sources: Mapping[str, Source], rows: Rows) -> dict[Identity, Cells]:
+    """Gather rows into trials. A trial may have one row, or one per screen."""
+    trials: dict[Identity, Cells] = {}
+    for identity, row in _identified(sheet, sources, rows):
+        cells = trials.setdefault(identity, {})
         if "asked" in row and "asked" in cells:
             _refuse_repeat(row["asked"], cells["asked"][0])
         for field, cell in row.items():
             cells.setdefault(field, []).append(cell)
-    found = {k: cells for k, cells in trials.items() if any(field in cells for field in _EVENTS)}
-    if not any("asked" in cells or "response" in cells for cells in found.values()):
+    if not any("asked" in cells or "response" in cells for cells in trials.values()):
         raise ValueError(f"{sheet.name} has no trial with a choice or a response.")
-    return iter(found.items())
+    return {identity: cells for identity, cells in trials.items() if _has_event(cells)}
+
+
+def _identified(
+    sheet: Sheet, sources: Mapping[str, Source], rows: Rows
+) -> Iterator[tuple[Identity, dict[str, Cell]]]:
+    """Each row with its trial. In a file of one participant, a row need not name them."""
+    names = {label(row["participant"].text) for row in rows.values() if "participant" in row}
+    if "participant" not in sources:
+        names = {Path(sheet.name).stem}
+    for number, row in _numbered(sheet, sources, rows):
+        place = next(iter(row.values())).row
+        if "participant" not in row and len(names) != 1:
+            _refuse_empty(sheet, sources["participant"], place)
+        if "block" in sources and "block" not in row and _has_event(row):
+            _refuse_empty(sheet, sources["block"], place)
+        participant = label(row["participant"].text) if "participant" in row else min(names)
+        block = label(row["block"].text) if "block" in row else "1"
+        yield (participant, block, number), row
 
 
 def _numbered(
-    sheet: Sheet, sources: Mapping[str, Source], rows: Mapping[int, dict[str, Cell]]
+    sheet: Sheet, sources: Mapping[str, Source], rows: Rows
 ) -> Iterator[tuple[float, dict[str, Cell]]]:
     """The rows that belong to a trial, each with that trial's number."""
     counted: dict[str | None, int] = {}
@@ -154,8 +171,8 @@ def _numbered(
             if "asked" in row:
                 fix = " To leave out practice trials, use --only HEADER=VALUE."
                 _refuse_empty(sheet, sources["trial"], place, fix)
-        elif any(field in row for field in _EVENTS) or choice_screens:
-            who = row["participant"].text if "participant" in row else None
+        elif _has_event(row) or choice_screens:
+            who = label(row["participant"].text) if "participant" in row else None
             starts = choice_screens is None or choice_screens.hold(sheet, place)
             counted[who] = counted.get(who, 0) + starts
             if counted[who] and row:
@@ -171,7 +188,7 @@ def _read_trial(
 ) -> dict[str, Any]:
     first = {field: found[0] for field, found in cells.items()}
     labels = _spellings(first)
-    values = {"cue": ONE_CUE, **CONDITIONS}
+    values: dict[str, Any] = dict(_DEFAULTS)
     for field in values:
         if field in sources and field not in cells:
             _refuse_empty(sheet, sources[field], _first(cells).row)
@@ -234,13 +251,14 @@ def _ranks(names: Iterable[str]) -> dict[str, int]:
 
 
 def _in_order(table: pd.DataFrame) -> pd.DataFrame:
-    """Numbered blocks go by number, and named ones in the order in which they were run."""
-    numbered = table["block"].str.fullmatch(r"[0-9]+").all()
+    """A participant's blocks go by number, or if any has a name, in the order of the rows."""
+    numbers = table["block"].where(table["block"].str.fullmatch(r"[0-9]+")).astype(float)
+    numbered = numbers.notna().groupby(table["participant"]).transform("all")
     as_run = table.groupby(["participant", "block"], sort=False).ngroup()
     order = pd.DataFrame(
         {
             "participant": table["participant"].map(_ranks(table["participant"])),
-            "block": table["block"].astype(int) if numbered else as_run,
+            "block": numbers.where(numbered, as_run),
             "trial": table["trial"],
         }
     )

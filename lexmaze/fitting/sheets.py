@@ -14,6 +14,7 @@ from typing import NoReturn
 import pandas as pd
 
 MISSING = frozenset({"", "None", "null", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL"})
+MAX_FILE_BYTES = 500_000_000
 _DELIMITERS = ",;\t"
 _HEADER_WITHIN = 30
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069\ufeff]")
@@ -115,17 +116,7 @@ def read_sheet(
         name, text = "The table", source.to_csv(index=False)
     else:
         name, text = str(source), _read_text(Path(source), encoding)
-    head = text.splitlines()[:_HEADER_WITHIN]
-
-    def known_in(line: str, delimiter: str) -> int:
-        return sum(is_known(cell) for cell in line.split(delimiter))
-
-    delimiter = max(_DELIMITERS, key=lambda d: max((known_in(t, d) for t in head), default=0))
-    try:
-        lines = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
-        rows = [[clean(cell) for cell in line] for line in lines]
-    except csv.Error as error:
-        raise ValueError(f"{name}, line {lines.line_num}: this is not CSV ({error}).") from None
+    rows = _split(name, text, _delimiter(text, is_known))
     if not any(map(any, rows)):
         raise ValueError(f"{name} is empty.")
     top = max(
@@ -135,7 +126,33 @@ def read_sheet(
     return Sheet(name, rows[top], _rows_under(name, rows, top))
 
 
+def _delimiter(text: str, is_known: Callable[[str], bool]) -> str:
+    """The one that splits an early line into the most known column names."""
+    head = text.splitlines()[:_HEADER_WITHIN]
+
+    def most_known(delimiter: str) -> int:
+        return max((sum(map(is_known, line.split(delimiter))) for line in head), default=0)
+
+    return max(_DELIMITERS, key=most_known)
+
+
+def _split(name: str, text: str, delimiter: str) -> list[list[str]]:
+    lines = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    usual_limit = csv.field_size_limit(MAX_FILE_BYTES)  # jsPsych keeps whole recordings in a cell.
+    try:
+        return [[clean(cell) for cell in line] for line in lines]
+    except csv.Error as error:
+        raise ValueError(f"{name}, line {lines.line_num}: this is not CSV ({error}).") from None
+    finally:
+        csv.field_size_limit(usual_limit)
+
+
 def _read_text(path: Path, encoding: str) -> str:
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise ValueError(
+            f"{path} has {size:,} bytes, past the limit of {MAX_FILE_BYTES:,}. "
+            "Split it, or leave out the columns that are not read."
+        )
     try:
         return path.read_text(encoding).removeprefix("\ufeff")
     except UnicodeError:
@@ -147,7 +164,8 @@ def _read_text(path: Path, encoding: str) -> str:
 
 
 def _rows_under(name: str, rows: list[list[str]], top: int) -> dict[int, Sequence[str]]:
-    header, kept = rows[top], {}
+    header = rows[top]
+    kept: dict[int, Sequence[str]] = {}
     for number, row in enumerate(rows[top + 1 :], top + 2):
         if any(row[len(header) :]):
             raise ValueError(
@@ -156,7 +174,7 @@ def _rows_under(name: str, rows: list[list[str]], top: int) -> dict[int, Sequenc
             )
         if any(row) and row != header:
             kept[number] = row + [""] * (len(header) - len(row))
-    return dict(kept)
+    return kept
 
 
 def write_sheet(table: pd.DataFrame, path: str | Path) -> None:

@@ -56,6 +56,7 @@ SAME = {
     "decimal commas": joined(edited(lambda cell: cell.replace(".", ",")), delimiter=";"),
     "tabs": joined(ROWS, delimiter="\t"),
     "trailing column": CLEAN.replace("\n", ",\n"),
+    "a long recording": joined([[*ROWS[0], "gaze"], *([*row, "x" * 200_000] for row in ROWS[1:])]),
     "empty rows": CLEAN.replace("\n", "\n\n,,,,,,,,\n"),
     "title": "My experiment\n\n" + CLEAN,
     "letter case": CLEAN.upper(),
@@ -137,6 +138,19 @@ def test_blocks_order_trials_and_only_drops_practice(read):
     assert list(zip(table["block"], table["trial"], strict=True)) == [("9", 1), ("9", 2), ("10", 1)]
     with pytest.raises(ValueError, match=r"row 2, column 'trial'.*--only"):
         read("\n".join(rows))
+
+
+def test_one_participants_named_blocks_leave_anothers_in_numeric_order(read):
+    rows = ["participant,block,asked,hint,response,intended", "a,2,0,,1,1", "a,1,0,,1,1"]
+    rows += ["b,warm-up,0,,1,1", "b,main,0,,1,1"]
+    assert read("\n".join(rows))["block"].tolist() == ["1", "2", "warm-up", "main"]
+
+
+def test_a_file_that_is_too_large_is_refused_unread(tmp_path):
+    with (tmp_path / "p.csv").open("wb") as file:
+        file.truncate(500_000_001)
+    with pytest.raises(ValueError, match="past the limit of 500,000,000"):
+        read_trials(tmp_path)
 
 
 def test_another_encoding_is_read_when_named(read, tmp_path):
