@@ -15,7 +15,7 @@ from pymdp.learning import update_obs_likelihood_dirichlet_m
 import efevi
 from lexmaze import lexical_environment
 from lexmaze.maze import HINT
-from lexmaze.study.learning import LearnFromFeedback, hint_counts, study_agent
+from lexmaze.study.learning import hint_counts, run_condition
 from lexmaze.study.settings import Settings
 
 
@@ -70,6 +70,34 @@ def _infer(agent: Agent, seen: Array, prior: list[Array]) -> list[Array]:
     return agent.infer_states([seen[:, m, None] for m in range(seen.shape[1])], prior)
 
 
+def _play(agent: Agent, world: PymdpEnv, tables: Any, steps: int, key: Array) -> Any:
+    """One trial: every observation and belief about the reading, and the first decision."""
+
+    def keys_of(key: Array) -> Array:
+        return jax.random.split(key, agent.batch_size)
+
+    def indices(observation: list[Array]) -> Array:
+        return jnp.concatenate(observation, 1).astype(jnp.int32)
+
+    def step(carry: Any, keys: Array) -> Any:
+        seen, state, prior = carry
+        qs = _infer(agent, seen, prior)
+        q_pi, _ = agent.infer_policies(qs)
+        action = agent.sample_action(q_pi, keys_of(keys[0]))
+        move = jax.vmap(world.step, (0, 0, 0, None))
+        shown, state = move(keys_of(keys[1]), state, action, tables)
+        p_hint = agent.multiaction_probabilities(q_pi)[:, HINT]
+        carry = (indices(shown), state, agent.update_empirical_prior(action, qs))
+        return carry, (seen, qs[1][:, -1], p_hint, action[:, 0])
+
+    keys = jax.random.split(key, (steps + 1, 2))
+    shown, state = jax.vmap(lambda k: world.reset(k, env_params=tables))(keys_of(keys[0, 0]))
+    start = (indices(shown), [s.astype(float) for s in state], agent.D)
+    (last, _, prior), (seen, readings, p_hint, actions) = lax.scan(step, start, keys[1:])
+    readings = jnp.concatenate([readings, _infer(agent, last, prior)[1][None, :, -1]])
+    return jnp.concatenate([seen, last[None]]), readings, p_hint[0], actions[0]
+
+
 def pymdp_experiment(settings: Settings, variant: str = "continuing") -> Callable[[], Any]:
     """Set the experiment up in pymdp, and return the call that runs both conditions.
 
@@ -80,38 +108,12 @@ def pymdp_experiment(settings: Settings, variant: str = "continuing") -> Callabl
     first_agent, first_counts = pymdp_agent(settings, variant)
     world = PymdpEnv(A_dependencies=first_agent.A_dependencies, B_dependencies=[[0], [1]])
 
-    def keys_of(key: Array) -> Array:
-        return jax.random.split(key, settings.streams)
-
-    def indices(observation: list[Array]) -> Array:
-        return jnp.concatenate(observation, 1).astype(jnp.int32)
-
-    def play(agent: Agent, tables: Any, key: Array) -> Any:
-        def step(carry: Any, keys: Array) -> Any:
-            seen, state, prior = carry
-            qs = _infer(agent, seen, prior)
-            q_pi, _ = agent.infer_policies(qs)
-            action = agent.sample_action(q_pi, keys_of(keys[0]))
-            shown, state = jax.vmap(world.step, (0, 0, 0, None))(
-                keys_of(keys[1]), state, action, tables
-            )
-            p_hint = agent.multiaction_probabilities(q_pi)[:, HINT]
-            carry = (indices(shown), state, agent.update_empirical_prior(action, qs))
-            return carry, (seen, qs[1][:, -1], p_hint, action[:, 0])
-
-        keys = jax.random.split(key, (settings.steps + 1, 2))
-        shown, state = jax.vmap(lambda k: world.reset(k, env_params=tables))(keys_of(keys[0, 0]))
-        start = (indices(shown), [s.astype(float) for s in state], agent.D)
-        (last, _, prior), (seen, readings, p_hint, actions) = lax.scan(step, start, keys[1:])
-        readings = jnp.concatenate([readings, _infer(agent, last, prior)[1][None, :, -1]])
-        return jnp.concatenate([seen, last[None]]), readings, p_hint[0], actions[0]
-
     @jax.jit
     def run(agent: Agent, counts: Array, tables: Any, key: Array) -> dict[str, Array]:
         def trial(learned: Any, key: Array) -> Any:
             table, counts = learned
             current = _with_hint_table(agent, table)
-            seen, readings, p_hint, action = play(current, tables, key)
+            seen, readings, p_hint, action = _play(current, world, tables, settings.steps, key)
             shown = counts[:, 1:, HINT]
             validity = (jnp.diagonal(shown, axis1=1, axis2=2) / shown.sum(1)).mean(1)
             kept = {"validity": validity, "p_hint": p_hint, "requested_hint": action == HINT}
@@ -120,12 +122,12 @@ def pymdp_experiment(settings: Settings, variant: str = "continuing") -> Callabl
         kept = lax.scan(trial, (agent.A[2], counts), jax.random.split(key, settings.trials))[1]
         return {name: values.T for name, values in kept.items()}
 
-    def run_condition(validity: float) -> dict[str, Array]:
+    def run_at(validity: float) -> dict[str, Array]:
         truth = lexical_environment(validity, prior=settings.prior, variant=variant).model
         tables = {name: list(getattr(truth, name)) for name in "ABD"}
         return run(first_agent, first_counts, tables, jax.random.key(settings.seed))
 
-    return lambda: {name: run_condition(true) for name, true in settings.validities.items()}
+    return lambda: {name: run_at(true) for name, true in settings.validities.items()}
 
 
 def replay_differences(settings: Settings, variant: str = "continuing") -> Differences:
@@ -153,25 +155,14 @@ def replay_differences(settings: Settings, variant: str = "continuing") -> Diffe
     return Differences._make([*largest.tolist(), updates])
 
 
-def _whole_trial(model: efevi.Model, trial: efevi.Trajectory) -> Any:
-    return trial, hint_counts(model)
+def _whole_trial(model: efevi.Model, trial: efevi.Trajectory) -> dict[str, Any]:
+    return {"trajectory": trial, "counts_before": hint_counts(model)}
 
 
 def _our_trials(settings: Settings, variant: str, validity: float) -> tuple[Any, np.ndarray]:
     """Every trajectory, and the counts after it."""
-    result = efevi.rollout(
-        study_agent(settings, variant),
-        lexical_environment(validity, prior=settings.prior, variant=variant),
-        steps=settings.steps,
-        trials=settings.trials,
-        agents=settings.streams,
-        seed=settings.seed,
-        after_trial=LearnFromFeedback(settings.learning_rate),
-        record=_whole_trial,
-        progress=False,
-    )
-    trials, before = result.trials
-    return trials, np.concatenate([before[:, 1:], result.learned["pA"][2][:, None, :, HINT]], 1)
+    kept, last = run_condition(settings, variant, validity, _whole_trial)
+    return kept["trajectory"], np.concatenate([kept["counts_before"][:, 1:], last[:, None]], 1)
 
 
 @jax.jit

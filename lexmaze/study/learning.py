@@ -1,6 +1,7 @@
 """The paired learning experiment: agents find out how far the hint can be trusted."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -21,18 +22,34 @@ class Run(NamedTuple):
     Attributes
     ----------
     trials : dict of arrays, shape (streams, trials)
-        The measures of `measure_trial`.
+        What was recorded: in the study, the measures of `measure_trial`.
     counts : array, shape (streams, 3, 2)
         The counts over (hint shown, intended reading) after the last trial.
     """
 
-    trials: dict[str, np.ndarray]
+    trials: dict[str, Any]
     counts: np.ndarray
 
 
-def study_agent(settings: Settings, variant: str) -> efevi.Agent:
-    """The agent of the experiment. It learns only between trials, by `LearnFromFeedback`."""
-    return efevi.Agent(
+def run_experiment(
+    settings: Settings, variant: str = "continuing", progress: bool = False
+) -> dict[str, Run]:
+    """Run both conditions, on the same random numbers and through the same compiled program."""
+    return {
+        condition: run_condition(settings, variant, validity, measure_trial, progress)
+        for condition, validity in settings.validities.items()
+    }
+
+
+def run_condition(
+    settings: Settings,
+    variant: str,
+    validity: float,
+    record: Callable[[efevi.Model, efevi.Trajectory], dict[str, Any]],
+    progress: bool = False,
+) -> Run:
+    """Run every stream with a hint of this true `validity`. The agents learn between trials."""
+    agent = efevi.Agent(
         settings.model(variant),
         horizon=settings.horizon,
         gamma=settings.gamma,
@@ -41,27 +58,18 @@ def study_agent(settings: Settings, variant: str) -> efevi.Agent:
         sample=True,
         alpha=settings.alpha,
     )
-
-
-def run_experiment(
-    settings: Settings, variant: str = "continuing", progress: bool = False
-) -> dict[str, Run]:
-    """Run both conditions, on the same random numbers and through the same compiled program."""
-    agent, runs = study_agent(settings, variant), {}
-    for condition, validity in settings.validities.items():
-        result = efevi.rollout(
-            agent,
-            lexical_environment(validity, prior=settings.prior, variant=variant),
-            steps=settings.steps,
-            trials=settings.trials,
-            agents=settings.streams,
-            seed=settings.seed,
-            after_trial=LearnFromFeedback(settings.learning_rate),
-            record=measure_trial,
-            progress=progress,
-        )
-        runs[condition] = Run(result.trials, result.learned["pA"][_HINT][:, :, HINT].copy())
-    return runs
+    result = efevi.rollout(
+        agent,
+        lexical_environment(validity, prior=settings.prior, variant=variant),
+        steps=settings.steps,
+        trials=settings.trials,
+        agents=settings.streams,
+        seed=settings.seed,
+        after_trial=LearnFromFeedback(settings.learning_rate),
+        record=record,
+        progress=progress,
+    )
+    return Run(result.trials, result.learned["pA"][_HINT][:, :, HINT].copy())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -64,7 +64,7 @@ def test_means_agree_within_sampling_error(variant):
 def test_replayed_in_pymdp_beliefs_choices_and_counts_agree(variant, changes):
     found = replay_differences(Settings(streams=4, **changes), variant)
     assert found.updates >= 5
-    assert max(found.beliefs, found.action_probs, found.counts) < 2e-5
+    assert np.max([found.beliefs, found.action_probs, found.counts]) < 2e-5
 
 
 def test_the_experiment_that_is_timed_in_pymdp_is_the_same_experiment():
