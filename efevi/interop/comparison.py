@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -175,10 +174,11 @@ def _marginals(model: Model, belief: Any, member: int) -> list[Any]:
 @jax.jit
 def _infer_policies(agent: Any, member: int, marginals: list[Any], gamma: float) -> Any:
     """pymdp's own q(π), −G and E for one member of an agent."""
-    from equinox import tree_at
 
-    alone = jax.tree.map(lambda table: table[member][None], agent)
-    alone = tree_at(operator.attrgetter("gamma"), alone, jnp.full(1, gamma, float))
+    def own(table: Any) -> Any:
+        return jnp.full(1, gamma, float) if table is agent.gamma else table[member][None]
+
+    alone = jax.tree.map(own, agent)
     return *alone.infer_policies([q[None, None] for q in marginals]), alone.E
 
 
