@@ -48,12 +48,7 @@ def _rows() -> Iterator[Row]:
     for horizon in HOOK_HORIZONS:
         found = score(env, to_pymdp(model), policy_search(horizon, efevi.VMP()))
         is_solved = found["cheese"] == found["worlds"] and not found["shocked"]
-        yield {
-            "planner": "hook",
-            "horizon": horizon,
-            **found,
-            "ok": is_solved,
-        }
+        yield {"planner": "hook", "horizon": horizon, **found, "ok": is_solved}
 
 
 def score(env: Any, agent: Any, hook: Any = None) -> Row:

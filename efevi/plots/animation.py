@@ -23,6 +23,7 @@ FILLS = {
     "notable": to_rgba(AMBER, 0.45),
 }
 FRAME_MILLISECONDS = 900
+CENTRED: dict[str, Any] = {"ha": "center", "va": "center"}
 
 
 def draw_moment(task: Task, episode: Episode, step: int) -> Figure:
@@ -42,21 +43,11 @@ def draw_moment(task: Task, episode: Episode, step: int) -> Figure:
     belief.set_title(f"Belief: {scene.question}")
 
     if moment.action is None:
-        action.axis("off")
         result = "Success" if moment.percept.reward > 0 else "Failure"
-        action.text(
-            0.5,
-            0.5,
-            f"{result}\nreturn {episode.total_reward:g}",
-            ha="center",
-            va="center",
-            size=15,
-        )
-        return figure
-    actions = task.model.action
-    followed = {actions.label(u): float(u == moment.action) for u in range(actions.size)}
-    _draw_bars(action, moment.plan.named_probs if moment.plan else followed, moment.action)
-    action.set_title(f"Planned action: {actions.label(moment.action)}")
+        action.axis("off")
+        action.text(0.5, 0.5, f"{result}\nreturn {episode.total_reward:g}", size=15, **CENTRED)
+    else:
+        _draw_decision(action, task, moment)
     return figure
 
 
@@ -79,6 +70,14 @@ def animate(task: Task, episode: Episode, path: str | Path) -> None:
     write(path, picture)
 
 
+def _draw_decision(axes: Axes, task: Task, moment: Any) -> None:
+    """The plan's probabilities, or only the action where an earlier plan is being followed."""
+    actions = task.model.action
+    followed = {actions.label(u): float(u == moment.action) for u in range(actions.size)}
+    _draw_bars(axes, moment.plan.named_probs if moment.plan else followed, moment.action)
+    axes.set_title(f"Planned action: {actions.label(moment.action)}")
+
+
 def _draw_grid(axes: Axes, fills: Mapping[tuple[int, int], Any]) -> None:
     for (x, y), fill in fills.items():
         axes.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=fill, edgecolor=GREY))
@@ -94,9 +93,7 @@ def _caption_size(scene: Scene) -> float:
 def _draw_world(axes: Axes, scene: Scene, trail: list[tuple[int, int]]) -> None:
     _draw_grid(axes, {cell: FILLS[look] for cell, (look, _) in scene.tiles.items()})
     for (x, y), (_, caption) in scene.tiles.items():
-        axes.text(
-            x, y + 0.33, caption, ha="center", va="center", size=_caption_size(scene), color=INK
-        )
+        axes.text(x, y + 0.33, caption, size=_caption_size(scene), color=INK, **CENTRED)
     axes.plot(*zip(*trail, strict=True), color=BLUE, alpha=0.4, linewidth=2.5)
     x, y = scene.agent
     if scene.heading is None:
@@ -113,15 +110,7 @@ def _draw_heat(axes: Axes, scene: Scene) -> None:
     for (x, y), chance in chances.items():
         if chance >= 0.005:
             colour = "white" if chance > 0.5 else INK
-            axes.text(
-                x,
-                y,
-                f"{chance:.0%}",
-                ha="center",
-                va="center",
-                size=_caption_size(scene),
-                color=colour,
-            )
+            axes.text(x, y, f"{chance:.0%}", size=_caption_size(scene), color=colour, **CENTRED)
 
 
 def _draw_bars(axes: Axes, chances: Mapping[Any, float], chosen: int | None) -> None:

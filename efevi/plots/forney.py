@@ -55,12 +55,25 @@ def _layout(graph: nx.DiGraph) -> Places:
     kinds = dict(graph.nodes(data="kind"))
     factors = [edges.name(graph.nodes[v]["node"].output) for v in graph if kinds[v] == "transition"]
     lowest = 1 - len(factors)
-    reads = {v: sources(graph, v) for v in graph if kinds[v] in ("term", "observation", "branch")}
-    on_outcomes = [v for v in reads if any(edges.kind(edge) == "outcome" for edge in reads[v])]
-    above = [
-        v for v in reads if v not in on_outcomes and any(edges.kind(e) != "state" for e in reads[v])
-    ]
-    below = [v for v in reads if v not in on_outcomes and v not in above]
+    places: Places = {ACTION_PRIOR: (2, 2.6), f"={edges.ACTION}": (2, 1.3)}
+    places |= _reader_places(graph, lowest)
+    places |= _factor_places(factors, width=max(6, *(x for x, _ in places.values())))
+    for vertex in (v for v in graph if kinds[v] == "observation"):
+        places[f"={graph.nodes[vertex]['node'].output}"] = (places[vertex][0], lowest - 3.05)
+    return {vertex: places[vertex] for vertex in graph}
+
+
+def _reader_places(graph: nx.DiGraph, lowest: int) -> Places:
+    """The nodes that read the action, the states or an outcome, in a row for each."""
+    kinds = dict(graph.nodes(data="kind"))
+    reads = {
+        vertex: {edges.kind(edge) for edge in sources(graph, vertex)}
+        for vertex in graph
+        if kinds[vertex] in ("term", "observation", "branch")
+    }
+    on_outcomes = [v for v in reads if "outcome" in reads[v]]
+    below = [v for v in reads if reads[v] <= {"state"}]
+    above = [v for v in reads if v not in on_outcomes and v not in below]
 
     def modality(vertex: str) -> int:
         """Nodes of one modality stand together."""
@@ -68,23 +81,22 @@ def _layout(graph: nx.DiGraph) -> Places:
         own = vertex.partition("(")[2]
         return names.index(own) if own in names else len(names)
 
-    places: Places = {ACTION_PRIOR: (2, 2.6), f"={edges.ACTION}": (2, 1.3)}
+    places: Places = {vertex: (4.2 + COLUMN * place, 1.3) for place, vertex in enumerate(above)}
     for row, height in ((below, lowest - 1.8), (on_outcomes, lowest - 4.1)):
         ordered = sorted(row, key=modality)
         places |= {vertex: (2.6 + COLUMN * place, height) for place, vertex in enumerate(ordered)}
-    places |= {vertex: (4.2 + COLUMN * place, 1.3) for place, vertex in enumerate(above)}
-    width = max(6, *(x for x, _ in places.values()))
+    return places
+
+
+def _factor_places(factors: list[str], width: float) -> Places:
+    places: Places = {}
     for lane, name in enumerate(factors):
+        fork = 3.2 + (width - 3.2) * (lane + 1) / (len(factors) + 1)
         places[f"in({name})"], places[f"out({name})"] = (-0.8, -lane), (width + 0.8, -lane)
         places[f"={edges.previous(name)}"] = (0.7, -lane)
         places[f"Transition({name})"] = (2, -lane)
-        places[f"={edges.state(name)}"] = (
-            3.2 + (width - 3.2) * (lane + 1) / (len(factors) + 1),
-            -lane,
-        )
-    for vertex in (v for v in graph if kinds[v] == "observation"):
-        places[f"={graph.nodes[vertex]['node'].output}"] = (places[vertex][0], lowest - 3.05)
-    return {vertex: places[vertex] for vertex in graph}
+        places[f"={edges.state(name)}"] = (fork, -lane)
+    return places
 
 
 def _label_edge(axes: Axes, start: Any, end: Any, variable: str) -> None:

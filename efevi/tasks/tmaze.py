@@ -17,6 +17,7 @@ from efevi.tasks.task import Cell, Look, Scene, Task
 POSITIONS = {"cue": (1, 0), "start": (1, 1), "left": (0, 2), "junction": (1, 2), "right": (2, 2)}
 HEADINGS = {"North": (0, 1), "East": (1, 0), "South": (0, -1), "West": (-1, 0)}
 CELLS, SIDES = tuple(POSITIONS), ("left", "right")
+PAY = {"none": 0, "win": 1, "loss": -1}
 
 
 def tmaze(paying: bool = False) -> Task:
@@ -43,7 +44,7 @@ def tmaze(paying: bool = False) -> Task:
     outcomes: dict[str, Any] = {"cell": cells, "cue": SIDES}
     observations: dict[str, Any] = {"cell": lambda cell: cell, "cue": cue}
     if paying:
-        outcomes["pay"], observations["pay"] = ("none", "win", "loss"), pay
+        outcomes["pay"], observations["pay"] = tuple(PAY), pay
     model = from_rules(
         states={"cell": cells, "reward": SIDES},
         outcomes=outcomes,
@@ -51,11 +52,10 @@ def tmaze(paying: bool = False) -> Task:
         transitions={"cell": move},
         observations=observations,
         prior={"cell": "start"},
-        preferences={"pay": {"win": 1, "loss": -1}} if paying else None,
+        preferences={"pay": PAY} if paying else None,
         goal=None if paying else lambda cell, reward: cell == reward,
     )
-    worth = {"none": 0, "win": 1, "loss": -1}
-    reward = np.array([[worth[pay(cell, side)] for side in SIDES] for cell in cells])
+    reward = np.array([[PAY[pay(cell, side)] for side in SIDES] for cell in cells])
     return Task("tmaze", model, Simulator(model, reward, reward != 0), 4, _scene)
 
 
