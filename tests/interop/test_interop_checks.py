@@ -45,7 +45,7 @@ def test_the_hook_is_judged_by_pymdp_in_its_graph_world():
     assert row["ok"] and row["exact"] == row["decisions"]
 
 
-def test_a_merged_plan_is_close_but_does_not_count_as_exact():
+def test_a_merged_plan_is_close_but_does_not_count_as_exact(early_merging):
     found = efevi.interop.compare(models.random_model(0, actions=(5,)), horizon=7, gamma=4.0)
     assert found.total_variation <= merged.WORST_LIMIT
     assert not exact_row([found])["ok"]

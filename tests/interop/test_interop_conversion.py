@@ -59,7 +59,7 @@ def test_compare_reports_a_disagreement():
     assert not found.agrees and "do not agree" in str(found)
 
 
-def test_compare_says_when_beliefs_were_merged():
+def test_compare_says_when_beliefs_were_merged(early_merging):
     found = compare(PLAIN, horizon=7, gamma=4.0, planner=efevi.OpenLoop(width=1))
     assert not found.agrees and "not exact" in str(found)
 
