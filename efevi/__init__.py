@@ -18,7 +18,7 @@ from efevi.model.model import Model
 from efevi.planners.closed_loop.contingent import ContingentPlan
 from efevi.planners.closed_loop.planner import ClosedLoop
 from efevi.planners.entry import plan
-from efevi.planners.open_loop import OpenLoop
+from efevi.planners.open_loop.planner import OpenLoop
 from efevi.planners.planner import Planner
 from efevi.planners.result import Plan
 from efevi.planners.vmp import VMP

@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 
 from efevi.errors import check_number, check_option, whole_number
-from efevi.filtering import prior_belief, update
+from efevi.filtering import filter_step, prior_belief
 from efevi.graph.nodes import Node
 from efevi.learning import Learning, learn_step, learn_trial
-from efevi.model.belief import Belief
-from efevi.model.events import MISSING, read_observation, stack_observations
+from efevi.model.belief import Belief, read_belief
+from efevi.model.events import MISSING, read_action, read_observation, stack_observations
 from efevi.model.model import Model
 from efevi.planners.entry import plan
 from efevi.planners.planner import Planner
@@ -105,14 +105,19 @@ class Agent(Record):
         """
         informed = self.observe(state, observation)
         # As in pymdp, a plan does not yet use what its own observation has taught.
-        chosen, made = self.decide(informed.replace(model=state.model), key)
-        return chosen.replace(model=informed.model), made
+        chosen, made = self.decide(
+            AgentState(state.model, informed.belief, MISSING, state.time), key
+        )
+        return AgentState(informed.model, chosen.belief, chosen.action, chosen.time), made
 
     def observe(self, state: AgentState, observation: Any) -> AgentState:
         """Filter and learn, without choosing. A trial's last observation needs only this."""
         model, seen = state.model, read_observation(state.model.structure, observation)
-        action = state.action if is_traced(state.action) or int(state.action) != MISSING else None
-        belief = update(model, state.belief, seen, action)
+        action = state.action if is_traced(state.action) else int(state.action)
+        if is_traced(action) or action != MISSING:
+            action = read_action(model.structure, action)
+        # A missing action is passed too, so that a trial's first step compiles nothing of its own.
+        belief = filter_step(model, read_belief(model, state.belief), seen, action)
         if self.learning is not None and self.learning.when == "step":
             model = learn_step(model, state.belief, seen, action, self.learning, self.model)
         return AgentState(model, belief, np.int32(MISSING), state.time)
@@ -131,8 +136,8 @@ class Agent(Record):
         if is_traced(action):
             action = jnp.where(made.status == 0, action, MISSING)
         else:
-            action = np.int32(MISSING if made.status else action)
-        return state.replace(action=action, time=state.time + 1), made
+            action = np.int32(MISSING if made.status else np.asarray(action))
+        return AgentState(state.model, state.belief, action, state.time + 1), made
 
     def plan(self, state: AgentState) -> Plan:
         """The plan from a state. If none exists, its `status` says so."""

@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from efevi.pytree import is_traced
 
 LARGEST = 3.4e38
@@ -38,8 +40,8 @@ def check_memory(what: str, estimate: float, fix: str, limit: float = MEMORY_LIM
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     """Return `value` as an int, accepting 2.0 but not 2.5."""
-    if type(value) is int and value >= least:
-        return value
+    if type(value) in (int, np.int32) and value >= least:
+        return int(value)
     number = value.item() if getattr(value, "shape", None) == () else value
     message = f"{name} must be a whole number of at least {least}, not {value!r}."
     if isinstance(number, bool) or not isinstance(number, numbers.Real):

@@ -1,10 +1,16 @@
 """Frozen records that JAX can pass through `jit`, `vmap` and `grad`."""
 
+import collections
 import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Any, Self, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+SMALL_CALL, SMALLEST_BATCH = 4096, 3
+_PLAIN = frozenset({int, float, np.int32, type(None)})
 
 
 def static(**options: Any) -> Any:
@@ -42,12 +48,34 @@ class Record:
 
 def is_traced(tree: Any) -> bool:
     """Whether a JAX transformation hides any value in `tree` from the host."""
+    if type(tree) in _PLAIN:
+        return False
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def visible(array: Any) -> Any:
     """The array on the host, where indexing is quick, unless it is traced."""
     return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
+
+
+def map_alike(function: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
+    """``map(function, *arguments)``, with small calls of one shape compiled as a single batch."""
+    calls = list(zip(*arguments, strict=True))
+    classes = collections.defaultdict(list)
+    for place, call in enumerate(calls):
+        leaves, layout = jax.tree.flatten(call)
+        is_small = sum(leaf.size for leaf in leaves) <= SMALL_CALL
+        classes[(layout, *(leaf.shape for leaf in leaves)) if is_small else place].append(place)
+    results = {}
+    for places in classes.values():
+        if len(places) < SMALLEST_BATCH:
+            results |= {place: function(*calls[place]) for place in places}
+            continue
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(calls[p] for p in places))
+        leaves, layout = jax.tree.flatten(jax.vmap(function)(*stacked))
+        rows = zip(*map(jnp.unstack, leaves), strict=True)
+        results |= dict(zip(places, map(layout.unflatten, rows), strict=True))
+    return [results[place] for place in range(len(calls))]
 
 
 def float_dtype() -> Any:

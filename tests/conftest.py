@@ -23,4 +23,5 @@ def float64():
 @pytest.fixture
 def early_merging(monkeypatch):
     """Let a narrow OpenLoop merge at horizons that are still quick to enumerate."""
-    monkeypatch.setattr("efevi.planners.open_loop.UNMERGED_LEAVES_IF_FEW", 16)
+    monkeypatch.setattr("efevi.planners.open_loop.planner.UNMERGED_LEAVES_IF_FEW", 16)
+    monkeypatch.setattr("efevi.planners.open_loop.planner.UNMERGED_WORK", 0)

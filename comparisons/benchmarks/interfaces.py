@@ -37,7 +37,8 @@ def _building(name: str, model: efevi.Model) -> Timing:
 
 
 def _filtering(name: str, model: efevi.Model, in_pymdp: bool = True) -> Timing:
-    world, belief, key = efevi.Simulator(model), list(model.D), jax.random.key(0)
+    world, key = efevi.Simulator(model), jax.random.key(0)
+    belief = efevi.Agent(model, horizon=1).reset().belief
     seen = world.step(key, world.reset(key).state, 0).observation.tolist()
 
     def theirs() -> Callable[[], Any]:

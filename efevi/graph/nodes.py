@@ -10,7 +10,7 @@ from jax import Array
 from efevi.graph.edges import ACTION
 from efevi.probability import logs
 from efevi.probability.joint import Conditional
-from efevi.probability.tables import pick
+from efevi.probability.tables import pick, rearrange
 from efevi.pytree import Record, is_traced, static
 
 
@@ -169,3 +169,8 @@ class Transition(Conditional):
         if ACTION in self.inputs:
             known = {**known, ACTION: pick(jnp.asarray(self.columns), known[ACTION])}
         return super().given(known)
+
+    def by_joint_action(self) -> Conditional:
+        """The tables of all joint actions, stacked on a last axis for `vmap`."""
+        table = rearrange(self.table, lambda part: pick(part, jnp.asarray(self.columns), -1))
+        return Conditional(self.output, self.inputs[:-1], table)

@@ -33,6 +33,11 @@ class Rule:
         """Whether the node depends on where the step starts."""
         return any(edges.kind(edge) == "previous" for edge in self.node.reads)
 
+    @property
+    def arrives(self) -> bool:
+        """Whether the node depends only on where the step ends."""
+        return not self.departs and edges.ACTION not in self.node.reads
+
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:

@@ -84,8 +84,8 @@ class JointStates:
             )
 
         departing = [rule for rule in rules if rule.departs]
-        acting = [rule for rule in rules if not rule.departs and edges.ACTION in rule.node.reads]
-        arriving = [r for r in rules if not r.departs and edges.ACTION not in r.node.reads]
+        acting = [rule for rule in rules if not (rule.departs or rule.arrives)]
+        arriving = [rule for rule in rules if rule.arrives]
         on_action = table(departing, edges.previous) if departing else jnp.zeros(())
         if acting:
             reached = table(acting, edges.state)[

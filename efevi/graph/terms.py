@@ -42,31 +42,37 @@ def predict(
 
 def score(rules: Iterable[Rule], local: Local, step: Step) -> Array:
     """The sum of the rules' terms: their share of −G at one step."""
-    total = jnp.zeros(())
+    return sum(parts(rules, local, step), jnp.zeros(()))
+
+
+def parts(rules: Iterable[Rule], local: Local, step: Step) -> list[Array]:
+    """Scalars that add up to the rules' `score`."""
+    found = []
     tables: dict[Axes, Array] = {}
     for rule in rules:
         node = rule.node
         if not node.fixed:
-            belief = _belief_on_edges(rule, local)
-            total += logs.scale(node.weight, apply(node, belief, step))
+            found.append(apply(node, _belief_on_edges(rule, local), step))
             continue
         message = _message_on_states(rule, local, step)
         if node.sum_product:
             belief = joint.marginal(local.blocks, message.axes).values
-            total += logs.scale(node.weight, logs.logsumexp(logs.log(belief) + message.values))
+            found.append(logs.scale(node.weight, logs.logsumexp(logs.log(belief) + message.values)))
         else:
             # Messages on the same edges meet at an equality node, and are averaged as one.
             weighted = logs.scale(node.weight, message.values)
             tables[message.axes] = tables.get(message.axes, 0) + weighted
     for axes, table in tables.items():
-        total += logs.expect_table(joint.marginal(local.blocks, axes).values, table)
-    return total
+        found.append(logs.expect_table(joint.marginal(local.blocks, axes).values, table))
+    return found
 
 
 def apply(node: Node, belief: Array, step: Step) -> Array:
-    """A node's unweighted term, given the joint belief on the edges that it reads."""
+    """A node's weighted term, given the joint belief on the edges that it reads."""
     message = _checked(node, node.log_message(belief, step), belief.shape)
-    return logs.expect(belief, message) if node.may_forbid else jnp.sum(belief * message)
+    if node.may_forbid:
+        return logs.scale(node.weight, logs.expect(belief, message))
+    return node.weight * logs.add_rows((belief * message).reshape(-1))
 
 
 def _checked(node: Node, message: Array, shape: tuple[int, ...]) -> Array:

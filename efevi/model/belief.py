@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from efevi.errors import Status
 from efevi.model.checks import SUM_TOLERANCE
 from efevi.model.model import Model
 from efevi.model.reading import per_variable, read_distribution
@@ -17,7 +18,8 @@ from efevi.probability import logs
 from efevi.probability.joint import Block, marginal
 from efevi.pytree import Record, static, visible
 
-DIAGNOSTICS = ("free_energy", "inaccuracy", "status", "culprit")
+DIAGNOSTICS = ("free_energy", "inaccuracy", "status")
+_IMPOSSIBLE = int(Status.IMPOSSIBLE_OBSERVATION)
 
 
 class Belief(Record):
@@ -38,7 +40,7 @@ class Belief(Record):
 
     log_blocks: tuple[Block, ...]
     diagnostics: Array
-    """`DIAGNOSTICS`, then for each factor whether it is certain. One array is quicker to pass."""
+    """`DIAGNOSTICS`, as one array because that is quicker to pass."""
     structure: Structure = static()
     exact: bool = static()
 
@@ -47,14 +49,7 @@ class Belief(Record):
         cls, log_blocks: Sequence[Block], structure: Structure, exact: bool, **report: Any
     ) -> "Belief":
         """A belief with the `DIAGNOSTICS` in `report`, and 0 for the others."""
-        allowed = [Block(block.axes, block.values > -jnp.inf) for block in log_blocks]
-        sure = [
-            jnp.sum(block.values.any([p for p, other in enumerate(block.axes) if other != f])) == 1
-            for f in range(len(structure.factors))
-            for block in allowed
-            if f in block.axes
-        ]
-        numbers = jnp.array([*(report.get(name, 0) for name in DIAGNOSTICS), *sure], float)
+        numbers = jnp.array([report.get(name, 0) for name in DIAGNOSTICS], float)
         return cls(tuple(log_blocks), numbers, structure, exact)
 
     @cached_property
@@ -78,14 +73,22 @@ class Belief(Record):
         return self._numbers[..., 2].astype(np.int32)[()]
 
     @property
-    def culprit(self) -> Any:
-        """1 + the first modality whose outcome was impossible, or 0."""
-        return self._numbers[..., 3]
+    def is_impossible(self) -> bool:
+        """Whether the host can see that the observation had probability zero."""
+        numbers = self._numbers
+        return isinstance(numbers, np.ndarray) and numbers[2] == _IMPOSSIBLE
 
-    @property
-    def sure(self) -> Any:
-        """For each factor, 1 if only one of its states is possible."""
-        return self._numbers[..., len(DIAGNOSTICS) :]
+    @cached_property
+    def certain_factors(self) -> frozenset[int]:
+        """The factors that the host can see to have a single possible state."""
+        if not isinstance(self._numbers, np.ndarray):
+            return frozenset()
+        return frozenset(
+            factor
+            for block in self.log_blocks
+            for factor, states in zip(block.axes, _possible(block.values), strict=True)
+            if not np.count_nonzero(states != states[:1])
+        )
 
     @cached_property
     def marginals(self) -> list[Array]:
@@ -113,6 +116,10 @@ class Belief(Record):
             factor.name: {factor.label(state): chance for state, chance in enumerate(q.tolist())}
             for factor, q in zip(self.structure.factors, self.marginals, strict=True)
         }
+
+
+def _possible(log_probs: Array) -> tuple[np.ndarray, ...]:
+    return (np.asarray(log_probs) > -np.inf).nonzero()
 
 
 @partial(jax.jit, static_argnums=(1, 2))

@@ -23,12 +23,25 @@ class Observation(Record):
     indices: Any
     evidence: tuple[Any, ...] | None = None
 
+    def where(self, kept: Any) -> "Observation":
+        """Leave out the modalities that are not `kept`, which is one bool or one for each."""
+        kept = jnp.broadcast_to(kept, self.indices.shape)
+        evidence = self.evidence and tuple(
+            None if weights is None else jnp.where(kept[place], weights, 1)
+            for place, weights in enumerate(self.evidence)
+        )
+        return Observation(jnp.where(kept, self.indices, MISSING), evidence)
+
 
 def read_observation(structure: Structure, observation: Any) -> Observation:
     """Check an observation: a list with an entry per modality, or a dictionary by name."""
     if isinstance(observation, Observation):
         return observation
     modalities = structure.modalities
+    if getattr(observation, "ndim", 0) == 1 and not is_traced(observation):
+        observation = np.asarray(observation).tolist()
+    if _are_plain_indices(observation, modalities):
+        return Observation(np.array(observation, np.int32))
     entries = _entries(modalities, observation)
     evidence = [_soft_evidence(m, entry) for m, entry in zip(modalities, entries, strict=True)]
     indices = [
@@ -38,6 +51,15 @@ def read_observation(structure: Structure, observation: Any) -> Observation:
     return Observation(
         np.array(indices, np.int32) if all(type(i) is int for i in indices) else jnp.array(indices),
         tuple(evidence) if any(soft is not None for soft in evidence) else None,
+    )
+
+
+def _are_plain_indices(observation: Any, modalities: tuple[Variable, ...]) -> bool:
+    """A quick pass for the usual case, whose full check would take longer than filtering."""
+    return (
+        type(observation) is list
+        and len(observation) == len(modalities)
+        and all(type(i) is int and 0 <= i < m.size for i, m in zip(observation, modalities))  # noqa: B905
     )
 
 
@@ -73,7 +95,7 @@ def _index(variable: Variable, value: Any, what: str) -> Any:
     if isinstance(value, list) and len(value) == 1:
         (value,) = value
     if not is_traced(value):
-        return variable.index(value, what)
+        return variable.index(np.asarray(value) if isinstance(value, jax.Array) else value, what)
     number = jnp.reshape(value, ())
     valid = (number >= MISSING) & (number < variable.size) & (number % 1 == 0)
     return jnp.where(valid, number, INVALID).astype(jnp.int32)
@@ -85,6 +107,8 @@ def read_action(structure: Structure, action: Any) -> Any:
     It may be given as that index, as a label, as one value per control in a list or dictionary,
     or as pymdp gives it: one index per factor.
     """
+    if type(action) is int:
+        return structure.action.index(action)
     if isinstance(action, Mapping):
         chosen = {position(structure.controls, key, "control"): v for key, v in action.items()}
         controls = enumerate(structure.controls)

@@ -1,9 +1,9 @@
 """The generative model."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, wraps
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
@@ -15,6 +15,7 @@ from efevi.model.structure import Dependencies, Structure, Variable, variables
 from efevi.probability.tables import Table
 
 TABLES = ("A", "B", "C", "D", "pA", "pB", "pD", "goal", "action_prior", "action_mask")
+Fact = TypeVar("Fact")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -149,6 +150,10 @@ class Model:
         kept = [tables.get(name, self.__dict__[name]) for name in TABLES]
         return Model.tree_unflatten(tables.get("structure", self.structure), kept)
 
+    def only(self, *names: str) -> "Model":
+        """A copy without the other tables, which is quicker to pass to compiled code."""
+        return self.with_tables(**{name: None for name in TABLES if name not in names})
+
     @property
     def factors(self) -> tuple[Variable, ...]:
         """The state variables, each with `name`, `size`, `labels`, `label(i)` and `index(x)`."""
@@ -202,3 +207,16 @@ class Model:
             f"Model(factors={sizes(self.factors)}, modalities={sizes(self.modalities)}, "
             f"actions={self.num_actions})"
         )
+
+
+def remembered(work_out: Callable[[Model], Fact]) -> Callable[[Model], Fact]:
+    """Keep a fact with its model, which is immutable."""
+
+    @wraps(work_out)
+    def recall(model: Model) -> Fact:
+        facts = model.facts
+        if work_out not in facts:
+            facts[work_out] = work_out(model)
+        return facts[work_out]
+
+    return recall

@@ -9,7 +9,7 @@ from efevi.graph.nodes import Node
 from efevi.model.belief import AnyBelief, read_belief
 from efevi.model.model import Model
 from efevi.planners import facts
-from efevi.planners.open_loop import OpenLoop
+from efevi.planners.open_loop.planner import OpenLoop
 from efevi.planners.planner import Planner
 from efevi.planners.reach import cuttable_factors, find_reach
 from efevi.planners.request import Options, Request, read_weights, shared_options
@@ -117,6 +117,8 @@ def plan(
         check_preference_rows(model, elapsed + steps)
     # A user's node is written for the whole model, so it cannot be given a cut one.
     reach = find_reach(model, belief, steps) if setup.is_large and not nodes else None
+    if not nodes and setup.preference_rows == math.inf:
+        time = None  # Nothing reads it, and without it agents share the code of plain calls.
     request = Request(setup.model, belief, weights, steps_left, time, nodes, reach)
     result = Plan(setup.options, request, summarise(setup.options, request))
     if throw and (setup.options.has_bans or nodes) and not is_traced(result.efe) and result.status:
@@ -149,7 +151,7 @@ def _set_up(
     form = planner.form_for(model)
     if form == "contingent" and not has_epistemic:
         without += EPISTEMIC_TERMS
-    has_bans = facts.has_bans(model)
+    has_bans = planner.has_bans(model)
     unread = ("D", "pD") if has_novelty else ("D", "pA", "pB", "pD")
     return _Setup(
         shared_options(

@@ -1,34 +1,17 @@
 """Facts that the host can read off a model and a belief, unless tracing hides them."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from efevi.model.belief import AnyBelief, Belief
-from efevi.model.model import Model
+from efevi.model.model import Model, remembered
 from efevi.model.reading import to_device
 from efevi.probability.joint import linked_groups, union
 from efevi.probability.tables import Sparse, Table
 from efevi.pytree import is_traced
-
-Fact = TypeVar("Fact")
-
-
-def remembered(work_out: Callable[[Model], Fact]) -> Callable[[Model], Fact]:
-    """Keep a fact with its model, which is immutable."""
-
-    @functools.wraps(work_out)
-    def recall(model: Model) -> Fact:
-        facts = model.facts
-        if work_out not in facts:
-            facts[work_out] = work_out(model)
-        return facts[work_out]
-
-    return recall
 
 
 def sparse(table: Table, most_entries: float = math.inf) -> Table:
@@ -87,8 +70,7 @@ def possible(belief: AnyBelief) -> list[tuple[tuple[int, ...], np.ndarray]]:
 def is_known(belief: AnyBelief, factors: Sequence[int]) -> bool:
     """Whether the belief visibly leaves each of `factors` a single value."""
     if isinstance(belief, Belief):
-        sure = belief.sure
-        return isinstance(sure, np.ndarray) and all(map(sure.tolist().__getitem__, factors))
+        return belief.certain_factors.issuperset(factors)
     for f in factors:
         if isinstance(belief[f], jax.core.Tracer) or np.count_nonzero(np.asarray(belief[f])) > 1:
             return False

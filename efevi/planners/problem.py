@@ -50,9 +50,13 @@ class Problem:
     def step(self, t: Array) -> Step:
         return Step(self.time + t, t == self.steps_left - 1)
 
+    def is_over(self, t: Array) -> Array | bool:
+        """Whether a step lies past the end of the episode. Plainly False if none can."""
+        return not isinstance(self.steps_left, int) and t >= self.steps_left
+
     def weigh(self, t: Array, score: Array) -> Array:
         """Discount a step's score. Steps past the end of the episode score nothing."""
-        return jnp.where(t < self.steps_left, logs.scale(lax.pow(self.discount, t), score), 0)
+        return jnp.where(self.is_over(t), 0, logs.scale(lax.pow(self.discount, t), score))
 
     @property
     def log_priors(self) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from efevi.model.belief import AnyBelief
-from efevi.model.model import Model
+from efevi.model.model import Model, remembered
 from efevi.model.structure import Variable
 from efevi.planners import facts
 from efevi.probability.joint import Block
@@ -35,7 +35,7 @@ def _is_cuttable(table: Any) -> bool:
     return isinstance(table, Sparse) and table.size > LARGE and not is_traced(table)
 
 
-@facts.remembered
+@remembered
 def cuttable_factors(model: Model) -> list[int]:
     if model.pA is not None or model.pB is not None:
         return []

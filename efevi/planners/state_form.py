@@ -191,7 +191,7 @@ def _transition_term(chain: Chain, rules: Sequence[Rule], t: Array, arcs: Array,
     ]
     for node in (rule.node for rule in rules):
         local = joint.marginal(belief, node.reads).values
-        total += logs.scale(node.weight, terms.apply(node, local, chain.problem.step(t)))
+        total += terms.apply(node, local, chain.problem.step(t))
     return total
 
 

@@ -4,7 +4,7 @@ The nodes are states for `VMP` and beliefs for `OpenLoop`.
 """
 
 import dataclasses
-from collections.abc import Iterable
+import functools
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,7 +35,7 @@ class Layers:
 
 @dataclasses.dataclass
 class Trellis(Solution):
-    """Every sequence of the first `depth` actions, scored in `openings`, and then layers."""
+    """Every sequence of the first `depth` actions, scored in pymdp's order, and then layers."""
 
     problem: Problem
     report: Report
@@ -49,15 +49,13 @@ class Trellis(Solution):
             gains = logs.scale(gamma, self.layers.score) + log_priors[self.depth :, None]
             messages = self._backward(self.layers, gains, sweep.sum_over_actions)
             totals, offset = totals + pick(messages.first, self.layers.entry), messages.offset
-        totals = (totals + opening_sums(log_priors, self.depth)).reshape(
-            -1, self.problem.num_actions
-        )
-        return logs.logsumexp(totals, 0), offset
+        totals += opening_sums(log_priors, self.depth)
+        return logs.logsumexp(totals.reshape(self.problem.num_actions, -1), 1), offset
 
     def best(self, opening: Array) -> tuple[Array, Array]:
         count, priors = self.problem.num_actions, self.problem.prior_scores
-        totals = (self.openings + opening_sums(priors, self.depth)).reshape(-1, count)
-        totals = (totals + opening).reshape(-1)
+        totals = (self.openings + opening_sums(priors, self.depth)).reshape(count, -1)
+        totals = (totals + opening[:, None]).reshape(-1)
         if self.layers is None:
             chosen, actions = self._best_opening(totals)
             return actions, pick(self.openings, chosen)
@@ -96,33 +94,18 @@ class Trellis(Solution):
         return sweep.backward(action_values, (gains, varying), gains.shape[1], reduce)
 
     def _best_opening(self, totals: Array) -> tuple[Array, Array]:
-        """The number and the actions of the best opening. Ties go to the lowest first action."""
-        count = self.problem.num_actions
-        places = count ** np.arange(self.depth, dtype=np.int32)
-        order = np.arange(len(totals), dtype=np.int32).reshape((count,) * self.depth).T.ravel()
-        rank = logs.first_best(totals, order)
-        actions = rank // places[::-1] % count
-        return jnp.sum(actions * places, dtype=jnp.int32), actions
+        """The number and the actions of the best opening."""
+        count, chosen = self.problem.num_actions, logs.first_best(totals)
+        return chosen, chosen // count ** np.arange(self.depth, dtype=np.int32)[::-1] % count
 
 
 def opening_sums(per_step: Array, depth: int) -> Array:
     """Add up a (steps, actions) table along each opening. One column stands for equal ones."""
-    return (
-        per_step[:depth].sum() if per_step.shape[1] == 1 else path_sums(per_step[:depth, :, None])
+    if per_step.shape[1] == 1:
+        return per_step[:depth].sum()
+    return functools.reduce(
+        lambda later, row: (row[:, None] + later).ravel(), per_step[:depth][::-1]
     )
-
-
-def path_sums(scores: Iterable[Array]) -> Array:
-    """Add up a tree's scores, given level by level as (actions, parents), to one per leaf.
-
-    Leaves are numbered with the first action changing fastest.
-    """
-    totals = jnp.zeros(1)
-    for level in scores:
-        # Fused, the levels would cost a chain of integer divisions for every leaf.
-        totals = lax.optimization_barrier(totals + level) if level.size > 200 else totals + level
-        totals = totals.reshape(-1)
-    return totals
 
 
 def _row(table: Array, t: Array, node: Array) -> Array:

@@ -26,7 +26,9 @@ class Block(Record):
         """The values with `axes` in that order, and size 1 along those that the block lacks."""
         order = [self.axes.index(axis) for axis in axes if axis in self.axes]
         missing = [place for place, axis in enumerate(axes) if axis not in self.axes]
-        return jnp.expand_dims(jnp.transpose(self.values, order), missing)
+        values = jnp.transpose(self.values, order)
+        # Under vmap, even adding no axes would move the batch to the front.
+        return jnp.expand_dims(values, missing) if missing else values
 
     def given(self, known: Mapping[Any, Array]) -> "Block":
         """The slice at the known values of some variables."""
@@ -131,10 +133,7 @@ def pull(step: Conditional, message: Block) -> Block:
 
 
 def predict(
-    steps: Mapping[Any, Conditional],
-    before: Sequence[Block],
-    groups: Iterable[Axes],
-    in_logs: bool = False,
+    steps: Mapping[Any, Conditional], before: Sequence[Block], groups: Iterable[Axes]
 ) -> list[Block]:
     """One block for each group of outputs, from the blocks over their inputs.
 
@@ -143,8 +142,8 @@ def predict(
     after = []
     for group in groups:
         chosen = [steps[output] for output in group]
-        inputs = marginal(before, union(step.inputs for step in chosen), in_logs)
-        after.append(push_all(chosen, inputs, group, in_logs))
+        inputs = marginal(before, union(step.inputs for step in chosen))
+        after.append(push_all(chosen, inputs, group))
     return after
 
 

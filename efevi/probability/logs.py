@@ -8,6 +8,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -40,6 +41,14 @@ def log(probs: Array) -> Array:
 def surprisal(probs: Array) -> Array:
     """−log p, and 0 where p is 0, which no expectation under p can see."""
     return -lax.log(nonzero(probs))
+
+
+def add_rows(values: Array) -> Array:
+    """The sum along axis 0, as a matrix product.
+
+    XLA would fuse a plain sum with whatever made the values, and then not vectorise either.
+    """
+    return jnp.tensordot(jnp.ones(len(values), values.dtype), values, 1, precision="highest")
 
 
 def entropy(probs: Array, axis: Axis = None) -> Array:
@@ -99,15 +108,15 @@ def log_matmul(table: Array, logs: Array) -> Array:
     if table.size <= SMALL_TABLE:
         return term_by_term()
     shift = peak(logs, 1)
-
-    def as_product() -> Array:
-        # Lifted, every weight is 0 or at least 1, so its product with a table entry is safe.
-        sums = jnp.einsum("ikj,kjr->ikr", table, jnp.exp(logs - shift) * LIFT, precision="highest")
-        is_large = sums > 1
-        lowered = log(jnp.where(is_large, sums / LIFT, sums))
-        return lowered - jnp.where(is_large, 0, math.log(LIFT)) + shift[:, 0]
-
-    return lax.cond(jnp.min(finite(logs - shift)) > -math.log(LIFT), as_product, term_by_term)
+    # Lifted, every weight is 0 or at least 1, so its product with a table entry is safe.
+    sums = jnp.einsum(
+        "kij,kjr->kir", table.swapaxes(0, 1), jnp.exp(logs - shift) * LIFT, precision="highest"
+    ).swapaxes(0, 1)
+    is_large = sums > 1
+    lowered = log(jnp.where(is_large, sums / LIFT, sums))
+    product = lowered - jnp.where(is_large, 0, math.log(LIFT)) + shift[:, 0]
+    is_safe = jnp.min(finite(logs - shift)) > -math.log(LIFT)
+    return lax.cond(is_safe, lambda: product, term_by_term)
 
 
 def segment_logsumexp(logs: Array, segments: Array, count: int) -> Array:
@@ -116,17 +125,20 @@ def segment_logsumexp(logs: Array, segments: Array, count: int) -> Array:
     return log(jax.ops.segment_sum(jnp.exp(logs - shift[segments]), segments, count)) + shift
 
 
-def first_best(values: Array, ranks: ArrayLike | None = None) -> Array:
-    """The lowest index, or rank, along the last axis that is within rounding of the largest."""
+def first_best(values: Array) -> Array:
+    """The lowest index along the last axis that is within rounding of the largest."""
     values, count = lax.stop_gradient(values), values.shape[-1]
     best = jnp.max(values, -1, keepdims=True)
     tied = values >= best - rounding(values) * (1 + jnp.abs(best))
-    ranks = jnp.arange(count, dtype=jnp.int32) if ranks is None else ranks
-    return jnp.min(jnp.where(tied, ranks, count - 1), -1)
+    return jnp.min(jnp.where(tied, jnp.arange(count, dtype=jnp.int32), count - 1), -1)
 
 
 def draw(probs: Array, uniform: Array) -> Array:
     """The index that a uniform number in [0, 1) selects. It never has probability 0."""
-    cumulative = jnp.cumsum(probs)
+    # XLA compiles a cumulative sum into five kernels, and this into one.
+    is_short = len(probs) ** 2 <= SMALL_TABLE
+    cumulative = (
+        jnp.sum(np.tri(len(probs), dtype=probs.dtype) * probs, 1) if is_short else jnp.cumsum(probs)
+    )
     passed = (cumulative > uniform * cumulative[-1]) & (probs > 0)
     return jnp.argmax(passed).astype(jnp.int32)

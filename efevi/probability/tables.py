@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from efevi.probability.logs import entropy
+from efevi.probability.logs import add_rows, entropy
 from efevi.pytree import Record, static
 
 
@@ -91,7 +91,7 @@ def column_entropies(table: Table) -> Array:
 def likelihood(table: Table, outcome: Array) -> Array:
     """p(outcome | parents) for each column."""
     if isinstance(table, Sparse):
-        return jnp.sum(jnp.where(table.indices == outcome, table.probs, 0), 0)
+        return add_rows(jnp.where(table.indices == outcome, table.probs, 0))
     return table[outcome]
 
 

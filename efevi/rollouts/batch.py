@@ -15,9 +15,9 @@ from efevi.agent import Agent
 from efevi.environment import Environment
 from efevi.errors import Status, check_memory, check_option, whole_number
 from efevi.model.model import Model
-from efevi.planners import facts
 from efevi.planners.closed_loop.planner import ClosedLoop
 from efevi.planners.entry import EPISTEMIC_TERMS, check_preference_rows, choose_planner
+from efevi.planners.planner import Briefed
 from efevi.planners.vmp import VMP
 from efevi.rollouts import devices
 from efevi.rollouts.table import tidy_table
@@ -152,9 +152,10 @@ def _specialised(agent: Agent, varied: Mapping[str, Any]) -> Agent:
     if "model" in varied or model.pB is not None or model.pD is not None:
         return agent
     planner = agent.planner or choose_planner(model, model.D)
+    support = 0
     if isinstance(planner, VMP):
-        model = facts.with_index_moves(model)[0]
-    return agent.replace(planner=planner, model=model)
+        model, support = planner.layout(model), planner.support(model, model.D)
+    return agent.replace(planner=Briefed(planner, support, planner.has_bans(model)), model=model)
 
 
 @dataclasses.dataclass(frozen=True)

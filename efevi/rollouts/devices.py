@@ -38,7 +38,12 @@ def _place(tree: Any, layout: PartitionSpec) -> Any:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _mapped(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any:
-    batched = jax.vmap(function, (None, 0))
+    def batched(shared: Any, rows: Any) -> Any:
+        if len(jax.tree.leaves(rows)[0]) > 1:
+            return jax.vmap(function, (None, 0))(shared, rows)
+        # Without vmap, a lone row takes only its own side of each branch.
+        return jax.tree.map(lambda x: x[None], function(shared, jax.tree.map(lambda x: x[0], rows)))
+
     if jax.device_count() == 1:
         return batched(shared, rows)
     return jax.shard_map(

@@ -7,7 +7,7 @@ from efevi.agent import Agent
 from efevi.errors import check_option
 from efevi.planners.closed_loop.planner import ClosedLoop
 from efevi.planners.lattice import DEFAULT_WIDTH
-from efevi.planners.open_loop import OpenLoop
+from efevi.planners.open_loop.planner import OpenLoop
 from efevi.planners.vmp import VMP
 from efevi.rollouts.episodes import Episode, run_episodes
 from efevi.tasks.task import Task

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from efevi.agent import Agent, AgentState
 from efevi.environment import Environment, Percept
-from efevi.model.events import MISSING, Observation, read_observation
+from efevi.model.events import MISSING, read_observation
 from efevi.model.model import Model
 
 
@@ -80,11 +80,7 @@ def run_trial(
 
     def one_step(carry: tuple[AgentState, Percept, Array], step: Any) -> tuple[Any, Any]:
         (state, percept, active), (t, choice_key, world_key) = carry, step
-        seen = read_observation(model.structure, percept.observation)
-        seen = Observation(
-            jnp.where(active, seen.indices, MISSING),
-            jax.tree.map(lambda weights: jnp.where(active, weights, 1), seen.evidence),
-        )
+        seen = read_observation(model.structure, percept.observation).where(active)
         informed = agent.observe(state, seen)
         belief, planning = informed.belief, informed.replace(model=state.model)
         action, probs, efe, exact, status = lax.cond(t < steps, decide, rest, planning, choice_key)

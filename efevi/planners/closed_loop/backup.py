@@ -17,7 +17,7 @@ from efevi.graph import edges, terms
 from efevi.graph.schedule import Rule
 from efevi.planners import lattice
 from efevi.planners.closed_loop.search import Lattice
-from efevi.planners.closed_loop.space import Row, Space, by_outcome, map_live, unless
+from efevi.planners.closed_loop.space import Row, Space, by_outcome, unless
 from efevi.planners.problem import Problem
 from efevi.probability import logs
 from efevi.probability.tables import pick
@@ -67,7 +67,7 @@ def back_up(problem: Problem, space: Space, found: Lattice, soft: bool) -> tuple
     def one_step(ahead: _Ahead, step: tuple[Array, Lattice, Any]) -> tuple[_Ahead, Any]:
         t, layer, priors = step
         (vectors, bonus, decisions), merit = unless(
-            t >= problem.steps_left,
+            problem.is_over(t),
             lambda: _Step(problem, space, soft, t, ahead, priors).run(layer),
         )
         return _Ahead(vectors, bonus, layer.beliefs, layer.used), (decisions, merit)
@@ -93,7 +93,9 @@ class _Step:
     def run(self, layer: Lattice) -> tuple[tuple[Array, Array, Decisions], Array]:
         merit = self._merit()
         nodes = (layer.beliefs, self._complete(layer, merit))
-        return map_live(lambda node: self._decide(*node), nodes, layer.used), merit
+        return self.space.map_live(
+            lambda node: self._decide(*node), nodes, layer.used, slopes=True
+        ), merit
 
     def _merit(self) -> Array:
         """A (states, next nodes) table, whose product with a belief ranks the nodes for it."""
@@ -123,7 +125,7 @@ class _Step:
         generic = best(by_outcome(lax.stop_gradient(space.emissions), merit))
         chosen = lax.cond(
             layer.overflowed,
-            lambda: map_live(own_best, lax.stop_gradient(layer.beliefs), layer.used),
+            lambda: space.map_live(own_best, lax.stop_gradient(layer.beliefs), layer.used),
             lambda: jnp.broadcast_to(generic, layer.links.shape),
         )
         return jnp.where(layer.links >= 0, layer.links, chosen)

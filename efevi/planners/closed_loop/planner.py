@@ -15,7 +15,7 @@ from efevi.errors import check_option, whole_number
 from efevi.graph import sweep
 from efevi.graph.nodes import GoalReward
 from efevi.model.belief import AnyBelief
-from efevi.model.model import Model
+from efevi.model.model import Model, remembered
 from efevi.planners import facts, lattice
 from efevi.planners.closed_loop.backup import Decisions, back_up, rewards, split_rules
 from efevi.planners.closed_loop.search import Guide, Lattice, search
@@ -103,7 +103,7 @@ def _joint_sizes(model: Model) -> list[int]:
     return [math.prod(v.size for v in named) for named in (model.factors, model.modalities)]
 
 
-@facts.remembered
+@remembered
 def _with_sparse_tables(model: Model) -> tuple[Model, int]:
     """The model without its zeros if it is large, and the most states that one step can add."""
     states, outcomes = _joint_sizes(model)
@@ -208,7 +208,7 @@ def _informed_values(problem: Problem, space: Space, rules: Any) -> tuple[Array,
             values = on_action + space.states.arrive(on_state + ahead, wishful=False) + prior
             return sweep.max_over_actions(values), logs.first_best(values)
 
-        return unless(t >= problem.steps_left, back)
+        return unless(problem.is_over(t), back)
 
     allowed = jnp.where(problem.log_priors > -jnp.inf, 0.0, -jnp.inf)
     return lax.scan(one_step, jnp.zeros(space.shape.states), (problem.times, allowed), reverse=True)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from efevi.planners import lattice
-from efevi.planners.closed_loop.space import Row, Space, gathered, map_live, unless
+from efevi.planners.closed_loop.space import Row, Space, gathered, unless
 from efevi.planners.problem import Problem
 from efevi.probability import logs
 from efevi.probability.tables import as_sparse, pick
@@ -58,17 +58,22 @@ class _Layer(NamedTuple):
 
 def search(problem: Problem, space: Space, start: Row, width: int, guide: Guide) -> Lattice:
     """Grow the lattice from the present belief."""
+    root = jax.tree.map(lambda x: x[None], _Layer(start, start.weights, jnp.ones(()), jnp.int32(0)))
+
+    def widened(part: Array) -> Array:
+        return jnp.pad(part, [(0, width - len(part))] + [(0, 0)] * (part.ndim - 1))
 
     def one_step(carry: tuple[_Layer, Array], step: tuple[Array, Guide]) -> tuple[Any, Lattice]:
         (layer, count), (t, guide) = carry, step
-        following, (kept, *rest) = unless(
-            t + 1 >= problem.steps_left, lambda: _grow(space, layer, count, guide)
+        # In a plan of two steps, only the root has children.
+        parents = root if problem.horizon <= 2 else layer
+        following, (kept, links, *rest) = unless(
+            t + 1 >= problem.steps_left, lambda: _grow(space, parents, count, width, guide)
         )
-        return (following, kept), Lattice(layer.belief, count, *rest)
+        return (following, kept), Lattice(layer.belief, count, widened(links), *rest)
 
-    root = _Layer(start, start.weights, jnp.ones(()), jnp.int32(0))
-    first = jax.tree.map(lambda x: jnp.zeros((width, *x.shape), x.dtype).at[0].set(x), root)
-    return lax.scan(one_step, (first, jnp.int32(1)), (problem.times, guide))[1]
+    first = (jax.tree.map(widened, root), jnp.int32(1))
+    return lax.scan(one_step, first, (problem.times, guide))[1]
 
 
 def _predicted(space: Space, node: _Layer, action: Array, guide: Guide) -> tuple[Row, Row]:
@@ -102,16 +107,18 @@ def _branches(space: Space, node: _Layer, action: Array, guide: Guide) -> tuple[
 
 
 def _grow(
-    space: Space, layer: _Layer, count: Array, guide: Guide
+    space: Space, layer: _Layer, count: Array, width: int, guide: Guide
 ) -> tuple[_Layer, tuple[Array, ...]]:
-    width, actions, outcomes = len(layer.followed), space.num_actions, space.shape.outcomes
+    shape = (len(layer.followed), space.num_actions, space.shape.outcomes)
 
     def expand(node: _Layer) -> tuple[Any, ...]:
         return space.states.over_actions(lambda u: _branches(space, node, u, guide))
 
-    chances, informed, followed, keys = jax.tree.map(jnp.ravel, map_live(expand, layer, count))
+    chances, informed, followed, keys = jax.tree.map(
+        jnp.ravel, space.map_live(expand, layer, count)
+    )
     number = jnp.arange(len(chances), dtype=jnp.int32)
-    live = (chances > 0) & (number < count * actions * outcomes)
+    live = (chances > 0) & (number < count * shape[1] * shape[2])
     twin = lattice.first_twins(keys, live)
     weights = [logs.normalise(jnp.where(live, part, 0)) for part in (informed, followed)]
     weights[1] *= ONLY_ROUND if guide.merit is None else 1
@@ -133,7 +140,7 @@ def _grow(
 
     def materialise(inputs: tuple[Array, list[Array]]) -> _Layer:
         source, total = inputs
-        parent, action, outcome = jnp.unravel_index(source, (width, actions, outcomes))
+        parent, action, outcome = jnp.unravel_index(source, shape)
         node = jax.tree.map(lambda part: pick(part, parent), layer)
         belief, informed = (
             space.conditioned(row, outcome) for row in _predicted(space, node, action, guide)
@@ -149,7 +156,7 @@ def _grow(
             else lattice.best_column(posterior @ space.at(guide.merit, belief)),
         )
 
-    following = map_live(materialise, (sources, kept_totals), choice.used)
-    links = jnp.where(live, choice.node, -1).reshape(width, actions, outcomes)
+    following = space.map_live(materialise, (sources, kept_totals), choice.used)
+    links = jnp.where(live, choice.node, -1).reshape(shape)
     dropped = jnp.sum(jnp.where(choice.node < 0, logs.normalise(rank), 0))
     return following, (choice.used, links, choice.overflowed, dropped)

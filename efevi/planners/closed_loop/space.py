@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from efevi.graph import edges
@@ -15,7 +17,8 @@ from efevi.probability import joint, logs
 from efevi.probability.joint import Block, Conditional
 from efevi.probability.tables import Sparse, Table, as_sparse, column_probs, likelihood, pick
 
-NODES_PER_CHUNK = 32
+NODES_PER_CHUNK = (8, 32)
+CHUNK_ENTRIES = 2**14
 
 
 class Row(NamedTuple):
@@ -60,6 +63,8 @@ class Space:
 
     def __init__(self, schedule: Schedule, shape: Shape) -> None:
         self.shape, self.num_actions = shape, schedule.num_actions
+        entries = self.num_actions * shape.outcome_branches * shape.predicted_slots
+        self.nodes_per_chunk = int(np.clip(CHUNK_ENTRIES // entries, *NODES_PER_CHUNK))
         self.states = states = JointStates(schedule, list(schedule.transitions))
         by_state = states.over_states(
             lambda x: joint_column(schedule.observations, states.values_at(x, edges.state))
@@ -144,6 +149,37 @@ class Space:
         step = Conditional("to", ("from", "action"), self.moves).given({"action": action})
         return joint.pull(step, Block(("to",), vector)).values
 
+    def map_live(
+        self, function: Callable[[Any], Any], nodes: Any, count: Array, slopes: bool = False
+    ) -> Any:
+        """Map over a layer, and leave zeros for the chunks past its first `count` nodes.
+
+        With `slopes`, the loop has a fixed length, which gradients need but which compiles slower.
+        """
+        width = len(jax.tree.leaves(nodes)[0])
+        size = max(n for n in range(1, self.nodes_per_chunk + 1) if width % n == 0)
+        if size == width:
+            return jax.vmap(function)(nodes)
+
+        @jax.jit  # So that finding the shapes and running share one trace.
+        def chunk(first: Array) -> Any:
+            part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, size), nodes)
+            return jax.vmap(function)(part)
+
+        def fill(number: Array, results: Any) -> Any:
+            first = number * size
+            part = unless(first >= count, chunk, first) if slopes else chunk(first)
+            return jax.tree.map(
+                partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0), results, part
+            )
+
+        zero = jnp.int32(0)
+        blank = jax.tree.map(
+            lambda x: jnp.zeros((width, *x.shape[1:]), x.dtype), chunk.eval_shape(zero)
+        )
+        chunks = np.int32(width // size) if slopes else (count + size - 1) // size
+        return lax.fori_loop(np.int32(0), chunks, fill, blank)
+
 
 def _like(joint_table: Sparse, parts: Iterable[Conditional]) -> Table:
     """A joint table made only of dense ones lists every row in order, and so is dense too."""
@@ -161,23 +197,10 @@ def gathered(weights: Array, owners: Array | None) -> Array:
     return weights if owners is None else jnp.zeros_like(weights).at[owners].add(weights)
 
 
-def map_live(function: Callable[[Any], Any], nodes: Any, count: Array) -> Any:
-    """Map over the nodes of a layer, skipping the chunks past its first `count` nodes."""
-    width = len(jax.tree.leaves(nodes)[0])
-    size = max(n for n in range(1, NODES_PER_CHUNK + 1) if width % n == 0)
-    if size == width:
-        return jax.vmap(function)(nodes)
-
-    def chunk(part: tuple[Array, Any]) -> Any:
-        return unless(part[0] >= count, jax.vmap(function), part[1])
-
-    chunks = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), nodes)
-    results = lax.map(chunk, (jnp.arange(0, width, size), chunks))
-    return jax.tree.map(lambda x: x.reshape(width, *x.shape[2:]), results)
-
-
-def unless(skip: Array, function: Callable[..., Any], *inputs: Any) -> Any:
+def unless(skip: Array | bool, function: Callable[..., Any], *inputs: Any) -> Any:
     """Call a function, or return zeros of its result's shape at no cost."""
+    if skip is False:
+        return function(*inputs)
     run = jax.jit(function)  # So that finding the shape and running share one trace.
     shapes = run.eval_shape(*inputs)
     zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)

@@ -1,0 +1,81 @@
+"""The settings of the open-loop planner, and its choice between a tree and a lattice."""
+
+import dataclasses
+
+from efevi.errors import whole_number
+from efevi.planners import lattice
+from efevi.planners.open_loop import merging, tree
+from efevi.planners.open_loop.beliefs import Beliefs
+from efevi.planners.planner import Planner
+from efevi.planners.problem import Problem, Report, Solution
+from efevi.planners.trellis import Trellis
+from efevi.wiring import Form
+
+UNMERGED_LEAVES = 16
+"""A whole tree is scored as it is if it has at most this many leaves per unit of width."""
+FEW_STATES, UNMERGED_LEAVES_IF_FEW = 64, 64
+UNMERGED_WORK = 2**14
+"""Or at most this many numbers per unit of width: it is then as quick as merging, and exact."""
+BRANCH_WORK = 2**17
+"""The numbers in the branch of a tree that is scored at one time, which fit a processor's cache."""
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenLoop(Planner):
+    """pymdp's posterior over action sequences, on any model, in time linear in the horizon.
+
+    Sequences that predict the same belief share a node. The answer is exact while the distinct
+    beliefs of each step fit `width`. Past that, the least promising merge into their nearest
+    kept belief, and `Plan.merged` says how much weight they held.
+
+    Parameters
+    ----------
+    width : int
+        The most beliefs kept at each step.
+    """
+
+    width: int = lattice.DEFAULT_WIDTH
+
+    def __post_init__(self) -> None:
+        self.__dict__["width"] = whole_number("width", self.width)
+
+    def solve(self, problem: Problem, form: Form, support: int) -> Solution:
+        beliefs, actions = Beliefs(problem), problem.num_actions
+        most = self.width * max(_unmerged_leaves(beliefs), UNMERGED_WORK / beliefs.work)
+        if tree.depth_to_pass(actions, most) > problem.horizon:
+            return self._whole_tree(beliefs)
+        beliefs = Beliefs(lattice.guarded(problem, _NO_GRADIENT, observations=False))
+        depth = tree.depth_to_pass(actions, self.width)
+        width = min(self.width, actions**depth)
+        self._reserve(beliefs, width * actions, width * actions * (width + 5 * problem.horizon))
+        return merging.solve(beliefs, depth, width)
+
+    def _whole_tree(self, beliefs: Beliefs) -> Trellis:
+        problem, actions = beliefs.problem, beliefs.problem.num_actions
+        leaves = max(BRANCH_WORK / beliefs.work, lattice.DEFAULT_WIDTH)
+        depth = min(tree.depth_to_pass(actions, leaves), problem.horizon)
+        self._reserve(beliefs, 2 * actions**depth, 4 * actions**problem.horizon)
+        scores, may_miss_a_ban = tree.score_all(beliefs, *beliefs.start(), depth)
+        report = Report(beliefs.keeps_correlations & ~may_miss_a_ban)
+        return Trellis(problem, report, problem.horizon, scores, None)
+
+    def _reserve(self, beliefs: Beliefs, held: int, other_numbers: int) -> None:
+        problem = beliefs.problem
+        problem.reserve(
+            f"OpenLoop of width {self.width:,} on beliefs of {beliefs.size:,} numbers, with "
+            f"{problem.num_actions:,} actions at horizon {problem.horizon:,},",
+            held * (3 * beliefs.size + 2 * beliefs.largest_local) + other_numbers,
+            "Lower the width or the horizon, or raise memory_limit.",
+        )
+
+
+def _unmerged_leaves(beliefs: Beliefs) -> int:
+    is_small = beliefs.schedule.num_states(beliefs.schedule.steered) <= FEW_STATES
+    return UNMERGED_LEAVES_IF_FEW if is_small else UNMERGED_LEAVES
+
+
+_NO_GRADIENT = (
+    "OpenLoop merges equal beliefs at this horizon, so its gradient in B or in the belief would be "
+    "wrong. Differentiate in A, C, gamma or epistemic, use VMP() where it is exact, or set width "
+    f"to at least actions**horizon / {UNMERGED_LEAVES} so that nothing is merged."
+)
