@@ -60,7 +60,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     try:
         return 0 if _run(options.pop("command") or "lexical", options) else 1
-    except (ValueError, ImportError, OSError) as error:
+    except ModuleNotFoundError as error:
+        print(f'error: {error}. Install the extra: pip install -e ".[pymdp]"', file=sys.stderr)
+        return 2
+    except (ValueError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
 

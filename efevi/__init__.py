@@ -13,8 +13,9 @@ from efevi.graph.nodes import Node, Potential, Step
 from efevi.gym import GymEnvironment
 from efevi.learning import Learning, learn
 from efevi.model.belief import Belief
-from efevi.model.builders import from_functions, from_rules
+from efevi.model.functions import from_functions
 from efevi.model.model import Model
+from efevi.model.rules import from_rules
 from efevi.planners.closed_loop.contingent import ContingentPlan
 from efevi.planners.closed_loop.planner import ClosedLoop
 from efevi.planners.entry import plan

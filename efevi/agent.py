@@ -1,5 +1,6 @@
 """An agent as pure functions of its state: filter, plan, choose, learn."""
 
+from operator import itemgetter
 from typing import Any, Literal
 
 import jax
@@ -7,12 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from efevi.errors import check_number, check_option, whole_number
+from efevi.errors import check_number, check_option, check_type, whole_number
 from efevi.filtering import filter_step, prior_belief
 from efevi.graph.nodes import Node
 from efevi.learning import Learning, learn_step, learn_trial
 from efevi.model.belief import Belief, read_belief
-from efevi.model.events import MISSING, read_action, read_observation, stack_observations
+from efevi.model.events import (
+    MISSING,
+    Observation,
+    read_action_if_any,
+    read_observation,
+    stack_observations,
+)
 from efevi.model.model import Model
 from efevi.planners.entry import plan
 from efevi.planners.planner import Planner
@@ -79,6 +86,8 @@ class Agent(Record):
     learning: Learning | None = None
 
     def __post_init__(self) -> None:
+        check_type("model", self.model, Model, "an efevi.Model")
+        check_type("learning", self.learning, Learning | None, "an efevi.Learning() or None")
         without = (self.without,) if isinstance(self.without, str) else tuple(self.without)
         self.__dict__.update(horizon=whole_number("horizon", self.horizon), without=without)
         read_weights(self.model, self.gamma, self.discount, self._novelty, self.epistemic)
@@ -112,10 +121,9 @@ class Agent(Record):
 
     def observe(self, state: AgentState, observation: Any) -> AgentState:
         """Filter and learn, without choosing. A trial's last observation needs only this."""
+        check_type("state", state, AgentState, "the AgentState that reset or step returned")
         model, seen = state.model, read_observation(state.model.structure, observation)
-        action = state.action if is_traced(state.action) else int(state.action)
-        if is_traced(action) or action != MISSING:
-            action = read_action(model.structure, action)
+        action = read_action_if_any(model.structure, state.action)
         # A missing action is passed too, so that a trial's first step compiles nothing of its own.
         belief = filter_step(model, read_belief(model, state.belief), seen, action)
         if self.learning is not None and self.learning.when == "step":
@@ -172,14 +180,25 @@ class Agent(Record):
         """The model after a trial, given all its observations and the actions between them."""
         if self.learning is None:
             return state.model
-        seen = stack_observations(state.model.structure, observations)
+        model, seen = state.model, stack_observations(state.model.structure, observations)
+        if not is_traced(actions):
+            actions = [read_action_if_any(model.structure, action) for action in actions]
         actions = jnp.asarray(actions, jnp.int32)
         if actions.ndim != 1 or len(seen.indices) - len(actions) not in (0, 1):
             raise ValueError(
                 f"{len(seen.indices)} observations need the {len(seen.indices) - 1} joint actions "
                 f"between them, but actions has shape {actions.shape}."
             )
-        return learn_trial(state.model, seen, actions, self.learning, self.model)
+        if not is_traced((model, seen, actions)):
+            _check_possible(model, seen, actions)
+        return learn_trial(model, seen, actions, self.learning, self.model)
+
+
+def _check_possible(model: Model, seen: Observation, actions: Array) -> None:
+    """Filtering raises at an impossible observation, where learning would skip the whole trial."""
+    belief, before = prior_belief(model), [MISSING, *np.asarray(actions).tolist()]
+    for t, action in enumerate(before[: len(seen.indices)]):
+        belief = filter_step(model, belief, jax.tree.map(itemgetter(t), seen), action)
 
 
 @jax.jit

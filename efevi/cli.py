@@ -148,4 +148,8 @@ def _walk(task: tasks.Task, episode: Episode) -> str:
     lines.append(
         f"{result} after {len(episode.actions)} steps, with return {episode.total_reward:g}."
     )
+    if result == "Failure" and len(rows) > 3 and len({row[1] for row in rows[1:]}) == 1:
+        lines.append(
+            "It stayed put because, by its plan, no move was worth more. Other seeds differ."
+        )
     return "\n".join(lines)

@@ -1,14 +1,17 @@
 """What an agent acts in: the contract, and a simulator of any model."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from efevi.errors import check_type, listing
 from efevi.model import checks
 from efevi.model.model import Model
 from efevi.model.reading import to_device
+from efevi.model.rules import state_table
 from efevi.probability import logs
 from efevi.probability.joint import Conditional
 from efevi.probability.tables import Table, as_sparse, pick
@@ -44,9 +47,9 @@ class Simulator(Environment):
     Parameters
     ----------
     model : Model
-    reward : array with one axis per factor, optional
+    reward : array with one axis per factor, or a rule as in `from_rules`, optional
         The reward for reaching each state. 0 by default.
-    terminal : bool array with one axis per factor, optional
+    terminal : bool array with one axis per factor, or a rule, optional
         The states that end an episode.
     """
 
@@ -55,8 +58,11 @@ class Simulator(Environment):
     terminal: Any = None
 
     def __post_init__(self) -> None:
+        check_type("model", self.model, Model, "an efevi.Model")
         for name in ("reward", "terminal"):
             if (given := getattr(self, name)) is not None:
+                if callable(given):
+                    given = state_table(name, given, self.model.factors)
                 table = checks.as_array(name, given)
                 checks.check_shape(name, table, self.model.factors, "It has one axis per factor.")
                 self.__dict__[name] = to_device(table)
@@ -89,6 +95,37 @@ class Simulator(Environment):
         reward = jnp.zeros(()) if self.reward is None else self.reward[tuple(state)]
         done = jnp.array(False) if self.terminal is None else self.terminal[tuple(state)] != 0
         return Percept(state, jnp.stack(outcomes), reward, done)
+
+
+def check_environment(model: Model, environment: Any) -> None:
+    """Refuse an environment whose indices an agent with this model would misread."""
+    if not (hasattr(environment, "reset") and hasattr(environment, "step")):
+        raise TypeError(
+            f"environment must have reset and step methods, and {type(environment).__name__} has "
+            "not. To act in a model, pass efevi.Simulator(model)."
+        )
+    if not isinstance(environment, Simulator):
+        return
+    world = environment.model
+    if world.num_actions != model.num_actions:
+        raise ValueError(
+            f"The agent's model has {model.num_actions} joint actions, but the simulator's has "
+            f"{world.num_actions}. Give both the same, and rule some out with action_prior."
+        )
+    names = ([m.name for m in side.modalities] for side in (model, world))
+    _check_order("modalities", *names)
+    pairs = zip((model.action, *model.modalities), (world.action, *world.modalities), strict=False)
+    for ours, theirs in pairs:
+        _check_order(f"values of {ours.name!r}", ours.labels or (), theirs.labels or ())
+
+
+def _check_order(what: str, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
+    places = {label: place for place, label in enumerate(theirs)}
+    if any(places.get(label, place) != place for place, label in enumerate(ours)):
+        raise ValueError(
+            f"The agent's model lists the {what} as {listing(ours)}, but the simulator's as "
+            f"{listing(theirs)}. They are matched by position, so give both the same order."
+        )
 
 
 def _draw(table: Table, parents: list[Array], uniform: Array) -> Array:

@@ -33,7 +33,7 @@ def check_memory(what: str, estimate: float, fix: str, limit: float = MEMORY_LIM
     """Refuse a job of `estimate` bytes that passes `limit`."""
     if estimate > limit:
         raise ValueError(
-            f"{what} would need about {estimate / 2**30:,.3g} GiB of memory, "
+            f"{what} would need about {float(f'{estimate / 2**30:.3g}'):,.12g} GiB of memory, "
             f"past the limit of {limit / 2**30:.3g} GiB. {fix}"
         )
 
@@ -59,6 +59,12 @@ def check_number(name: str, value: Any, least: float, most: float = math.inf) ->
     allowed = f"between {least} and {most}" if most < math.inf else f"of at least {least}"
     error = ValueError if is_scalar else TypeError
     raise error(f"{name} must be one finite number {allowed}, not {value!r}.")
+
+
+def check_type(name: str, value: Any, kind: Any, wanted: str) -> None:
+    """Refuse a value that is not of a kind. `wanted` says what to pass."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {wanted}, not {type(value).__name__}.")
 
 
 def check_option(name: str, value: Any, allowed: Sequence[Any]) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from efevi.errors import Status
+from efevi.errors import Status, check_type
 from efevi.graph.edges import ACTION
 from efevi.graph.nodes import Transition
 from efevi.model.belief import AnyBelief, Belief, blocks_of, read_belief
@@ -50,6 +50,7 @@ def update(model: Model, belief: Any, observation: Any, action: Any = None) -> B
     ValueError
         If the observation has probability zero. Traced code gets `Belief.status` instead.
     """
+    check_type("model", model, Model, "an efevi.Model")
     belief = read_belief(model, belief)
     seen = read_observation(model.structure, observation)
     taken = None if action is None else read_action(model.structure, action)

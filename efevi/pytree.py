@@ -66,15 +66,15 @@ def map_alike(function: Callable[..., Any], *arguments: Iterable[Any]) -> list[A
         leaves, layout = jax.tree.flatten(call)
         is_small = sum(leaf.size for leaf in leaves) <= SMALL_CALL
         classes[(layout, *(leaf.shape for leaf in leaves)) if is_small else place].append(place)
-    results = {}
+    results: dict[int, Any] = {}
     for places in classes.values():
         if len(places) < SMALLEST_BATCH:
             results |= {place: function(*calls[place]) for place in places}
             continue
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(calls[p] for p in places))
         leaves, layout = jax.tree.flatten(jax.vmap(function)(*stacked))
-        rows = zip(*map(jnp.unstack, leaves), strict=True)
-        results |= dict(zip(places, map(layout.unflatten, rows), strict=True))
+        for place, *row in zip(places, *map(jnp.unstack, leaves), strict=True):
+            results[place] = jax.tree.unflatten(layout, row)
     return [results[place] for place in range(len(calls))]
 
 

@@ -19,7 +19,7 @@ READINGS = ("R1", "R2")
 FEEDBACK = ("none", "correct", "incorrect")
 HINTS = ("none", "R1", "R2")
 VARIANTS = ("continuing", "one-response", "one-hint")
-TARGET, HINT, ANSWER = (COMMANDS.index(name) for name in ("target", "hint", "answer"))
+HINT, ANSWER = COMMANDS.index("hint"), COMMANDS.index("answer")
 
 INITIAL_COUNTS = np.array([[0.05, 0.05], [2.4, 1.6], [1.6, 2.4]])
 """The study's Dirichlet counts over (hint shown, intended reading)."""

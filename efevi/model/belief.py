@@ -1,5 +1,6 @@
 """A belief about the hidden states, and the ways that a user may give one."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -9,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from efevi.errors import Status
+from efevi.errors import Status, check_memory
 from efevi.model.checks import SUM_TOLERANCE
 from efevi.model.model import Model
 from efevi.model.reading import per_variable, read_distribution
-from efevi.model.structure import Structure, position
+from efevi.model.structure import Structure, Variable, position
 from efevi.probability import logs
 from efevi.probability.joint import Block, marginal
-from efevi.pytree import Record, static, visible
+from efevi.pytree import Record, is_traced, static, visible
 
 DIAGNOSTICS = ("free_energy", "inaccuracy", "status")
 _IMPOSSIBLE = int(Status.IMPOSSIBLE_OBSERVATION)
@@ -102,6 +103,8 @@ class Belief(Record):
         """The joint distribution of some factors, by name or number. All of them by default."""
         named = self.structure.factors
         axes = tuple(position(named, key, "factor") for key in factors or range(len(named)))
+        size = math.prod(named[f].size for f in axes) * (self.diagnostics.size // len(DIAGNOSTICS))
+        check_memory("The joint of these factors", 4 * size, "Ask for fewer factors.")
         return _joints(self.log_blocks, (axes,), self.diagnostics.ndim - 1)[0]
 
     def __getitem__(self, factor: int | str) -> Array:
@@ -116,6 +119,22 @@ class Belief(Record):
             factor.name: {factor.label(state): chance for state, chance in enumerate(q.tolist())}
             for factor, q in zip(self.structure.factors, self.marginals, strict=True)
         }
+
+    def __repr__(self) -> str:
+        if (
+            not isinstance(self.diagnostics, np.ndarray | Array)
+            or is_traced(self)
+            or self.diagnostics.ndim > 1
+        ):
+            return f"Belief(factors={[factor.name for factor in self.structure.factors]})"
+        pairs = zip(self.structure.factors, self.marginals, strict=True)
+        return f"Belief({', '.join(_likeliest(factor, np.asarray(q)) for factor, q in pairs)})"
+
+
+def _likeliest(factor: Variable, probs: np.ndarray, most: int = 5) -> str:
+    states = [state for state in np.argsort(-probs, kind="stable")[: most + 1] if probs[state] > 0]
+    shown = [f"{factor.label(state)!r}: {probs[state]:.3g}" for state in states[:most]]
+    return f"{factor.name}={{{', '.join(shown + ['...'] * (len(states) > most))}}}"
 
 
 def _possible(log_probs: Array) -> tuple[np.ndarray, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from efevi.errors import LARGEST, check_memory, whole_number
 from efevi.model.structure import Variable
-from efevi.probability.tables import Sparse
+from efevi.probability.tables import Sparse, column_probs
 from efevi.pytree import is_traced
 
 SUM_TOLERANCE = 1e-4
@@ -108,7 +108,7 @@ def check_entries(name: str, table: Any, axes: Sequence[Variable], most: float =
     """Refuse an entry that is negative, not finite or above `most`."""
     if is_traced(table):
         return
-    values = np.asarray(table.probs if isinstance(table, Sparse) else table)
+    values = np.asarray(column_probs(table))
     if values.min() >= 0 and values.max() <= min(most, LARGEST):
         return
     place = _first(~((values >= 0) & (values <= min(most, LARGEST))))
@@ -121,12 +121,15 @@ def check_entries(name: str, table: Any, axes: Sequence[Variable], most: float =
 
 def check_distributions(name: str, table: Any, axes: Sequence[Variable], fix: str = "") -> None:
     """Refuse a table whose columns are not probability distributions."""
-    check_entries(name, table, axes)
     if is_traced(table):
         return
-    sums = np.asarray(table.probs if isinstance(table, Sparse) else table).sum(0, dtype=float)
-    wrong = np.abs(sums - 1) > SUM_TOLERANCE
-    if wrong.any():
+    values = np.asarray(column_probs(table))
+    with np.errstate(all="ignore"):
+        # Rounding cannot build up in short columns, so they are summed in the table's own type.
+        sums = values.sum(0, dtype=np.result_type(values, "f4" if len(values) <= 1024 else "f8"))
+    wrong = ~(np.abs(sums - 1) <= SUM_TOLERANCE)
+    if wrong.any() or values.min() < 0:
+        check_entries(name, table, axes)
         place = _first(wrong)
         where = f"Column {_place(axes[1:], place)} of {name}" if place else name
         fix = fix or "Divide it by its sum, or fill in the missing probability."

@@ -107,8 +107,8 @@ def read_action(structure: Structure, action: Any) -> Any:
     It may be given as that index, as a label, as one value per control in a list or dictionary,
     or as pymdp gives it: one index per factor.
     """
-    if type(action) is int:
-        return structure.action.index(action)
+    if type(action) in (int, np.int32):
+        return structure.action.index(int(action))
     if isinstance(action, Mapping):
         chosen = {position(structure.controls, key, "control"): v for key, v in action.items()}
         controls = enumerate(structure.controls)
@@ -131,6 +131,15 @@ def read_action(structure: Structure, action: Any) -> Any:
     )
 
 
+def read_action_if_any(structure: Structure, action: Any) -> Any:
+    """As `read_action`, where None and `MISSING` also stand for no action."""
+    if action is None or (isinstance(action, int | np.integer) and action == MISSING):
+        return MISSING
+    if isinstance(action, jax.Array | np.ndarray) and action.size == 1 and not is_traced(action):
+        return read_action_if_any(structure, action.item())
+    return read_action(structure, action)
+
+
 def stack_observations(structure: Structure, observations: Any) -> Observation:
     """Check a sequence of observations, and put time on axis 0."""
     if isinstance(observations, Observation):
@@ -141,4 +150,5 @@ def stack_observations(structure: Structure, observations: Any) -> Observation:
             "A trial needs at least one observation, and a modality that is soft at one step must "
             "be soft at all of them."
         )
-    return jax.tree.map(lambda *steps: jnp.stack(steps), *read)
+    stack = jnp.stack if is_traced(read) else np.stack
+    return jax.tree.map(lambda *steps: stack(steps), *read)

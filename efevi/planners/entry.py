@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from efevi.errors import MEMORY_LIMIT, NoPlanError, whole_number
+from efevi.errors import MEMORY_LIMIT, NoPlanError, check_type, whole_number
 from efevi.graph.nodes import Node
 from efevi.model.belief import AnyBelief, read_belief
 from efevi.model.model import Model
@@ -87,8 +87,7 @@ def plan(
     NoPlanError
         If every sequence is forbidden or misses a hard goal.
     """
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be an efevi.Model, not {type(model).__name__}.")
+    check_type("model", model, Model, "an efevi.Model")
     horizon = steps = whole_number("horizon", horizon)
     if steps_left is not None and not is_traced(steps_left):
         steps = min(horizon, steps_left := whole_number("steps_left", steps_left))

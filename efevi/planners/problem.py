@@ -90,7 +90,7 @@ class Problem:
 
         def smallest() -> Array:
             arrays = lax.stop_gradient(jax.tree.leaves([beliefs, tables]))
-            return jnp.min(jnp.stack([jnp.min(logs.nonzero(array)) for array in arrays]))
+            return jnp.min(logs.nonzero(jnp.concatenate([array.ravel() for array in arrays])))
 
         if not bans or not tables:
             return jnp.array(False)

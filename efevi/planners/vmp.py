@@ -76,8 +76,8 @@ class VMP(Planner):
         per_step = moves if form == "state" else size * problem.num_actions
         problem.reserve(
             f"VMP on {size:,} controlled states at horizon {problem.horizon:,}",
-            4 * moves + 4 * problem.horizon * per_step,
-            "Shorten the horizon, use efevi.Sparse tables, or raise memory_limit.",
+            4 * moves + 4 * problem.horizon * per_step + 2 * (self.iterations or 0),
+            "Lower the horizon or the iterations, use efevi.Sparse tables, or raise memory_limit.",
         )
         rules, staggered = problem.schedule.rules, self.schedule == "staggered"
         iterated = [rule for rule in rules if rule.node.epistemic and form == "state"]

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle, Polygon, Rectangle
 from PIL import Image
 
+from efevi.errors import check_type
 from efevi.plots.canvas import AMBER, BLUE, GREEN, GREY, INK, RED, check_path, new_figure, write
 from efevi.rollouts.episodes import Episode
 from efevi.tasks.task import Scene, Task
@@ -28,6 +29,7 @@ CENTRED: dict[str, Any] = {"ha": "center", "va": "center"}
 
 def draw_moment(task: Task, episode: Episode, step: int) -> Figure:
     """One step of an episode."""
+    check_type("task", task, Task, "a task of efevi.tasks, which knows how to draw its world")
     moments = episode.moments[: step + 1]
     moment, scene = moments[-1], task.scene(moments[-1].percept.state, moments[-1].belief)
     trail = [task.scene(earlier.percept.state, earlier.belief).agent for earlier in moments]

@@ -6,6 +6,7 @@ from typing import Any
 import networkx as nx
 from matplotlib.figure import Figure
 
+from efevi.errors import check_type
 from efevi.planners.result import Plan
 from efevi.plots.canvas import BLUE, GREY, INK, new_figure
 
@@ -18,6 +19,7 @@ def draw_branches(plan: Plan, steps: int = 6, min_probability: float = 0.03) -> 
     A box shows the action, and each factor's most probable state. An arrow shows its chance, and
     the outcomes that set it apart.
     """
+    check_type("plan", plan, Plan, "the Plan that efevi.plan returned")
     graph = plan.contingent.to_networkx(min_probability)
     graph = graph.subgraph([vertex for vertex in graph if vertex[0] < steps])
     places = _layout(graph)

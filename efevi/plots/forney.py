@@ -9,6 +9,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from efevi.errors import check_type
 from efevi.graph import edges
 from efevi.graph.forney import ACTION_PRIOR, sources
 from efevi.graph.nodes import Ambiguity, Exploration
@@ -27,6 +28,7 @@ LEGEND = {
 
 def draw_graph(plan: Plan | nx.DiGraph) -> Figure:
     """Draw a plan's graph, with its epistemic nodes marked."""
+    check_type("plan", plan, Plan | nx.DiGraph, "the Plan that efevi.plan returned")
     graph = plan.graph if isinstance(plan, Plan) else plan
     places = _layout(graph)
     (left, bottom), (right, top) = np.min([*places.values()], 0), np.max([*places.values()], 0)

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 Axis = int | tuple[int, ...] | None
 ROUNDING_ULPS = 16
 SMALL_TABLE = 4096
+FEW_TO_MASK = 32
 LIFT = 2.0**90
 
 
@@ -130,6 +131,8 @@ def first_best(values: Array) -> Array:
     values, count = lax.stop_gradient(values), values.shape[-1]
     best = jnp.max(values, -1, keepdims=True)
     tied = values >= best - rounding(values) * (1 + jnp.abs(best))
+    if FEW_TO_MASK < count <= SMALL_TABLE:
+        return jnp.argmax(tied, -1).astype(jnp.int32)  # Slower to run, but quicker to compile.
     return jnp.min(jnp.where(tied, jnp.arange(count, dtype=jnp.int32), count - 1), -1)
 
 

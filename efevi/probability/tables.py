@@ -1,5 +1,6 @@
 """Conditional probability tables, dense or sparse. Axis 0 is always the variable drawn."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from efevi.errors import check_memory
 from efevi.probability.logs import add_rows, entropy
 from efevi.pytree import Record, static
 
@@ -32,6 +34,7 @@ class Sparse(Record):
     def deterministic(cls, indices: Any, size: int) -> "Sparse":
         """The table in which the column `parents` gives `indices[parents]` for certain."""
         indices = (indices if isinstance(indices, Array) else np.asarray(indices))[None]
+        check_memory("The sparse table", 8 * indices.size, "Split it into several factors.")
         return cls(indices, np.ones(indices.shape, np.float32), size)
 
     @classmethod
@@ -56,6 +59,7 @@ class Sparse(Record):
 
     def to_dense(self) -> Array:
         """The same table with its zeros written out."""
+        check_memory("The dense table", 4 * math.prod(self.shape), "Keep it sparse.")
         columns = jnp.indices(self.indices.shape, sparse=True)[1:]
         return jnp.zeros(self.shape).at[(self.indices, *columns)].add(self.probs)
 

@@ -17,9 +17,39 @@ def map_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any
     `function` must be hashable, and the number of rows a multiple of the number of devices. Every
     process passes the same values and gets all of the results.
     """
-    if jax.device_count() > 1:
-        shared, rows = _place(shared, PartitionSpec()), _place(rows, PartitionSpec(ROWS))
-    return jax.tree.map(np.asarray, _mapped(function, shared, rows))
+    return jax.tree.map(np.asarray, _mapped(function, *_placed(shared, rows)))
+
+
+class Footprint:
+    """What a call of `map_rows` would take. The call itself reuses this trace and compilation."""
+
+    def __init__(self, function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> None:
+        self._traced = _mapped.trace(function, *_placed(shared, rows))
+        self.results = self._traced.out_info
+
+    @functools.cached_property
+    def working_memory(self) -> int:
+        """In bytes, on each device."""
+        analysis: Any = self._traced.lower().compile().memory_analysis()
+        return analysis.temp_size_in_bytes
+
+
+_footprints: dict[Any, Footprint] = {}
+
+
+def footprint(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Footprint:
+    """Remembered by shapes and types, since asking JAX again takes longer than a small rollout."""
+    leaves, layout = jax.tree.flatten((shared, rows))
+    key = (function, layout, jax.enable_x64.value, *map(jax.typeof, leaves))
+    if key not in _footprints:
+        _footprints[key] = Footprint(function, shared, rows)
+    return _footprints[key]
+
+
+def _placed(shared: Any, rows: Any) -> tuple[Any, Any]:
+    if jax.device_count() == 1:
+        return shared, rows
+    return _place(shared, PartitionSpec()), _place(rows, PartitionSpec(ROWS))
 
 
 @functools.cache

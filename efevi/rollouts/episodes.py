@@ -2,21 +2,22 @@
 
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from efevi.agent import Agent, AgentState
-from efevi.environment import Environment, Percept
+from efevi.environment import Environment, Percept, check_environment
 from efevi.errors import whole_number
 from efevi.model.belief import Belief
 from efevi.model.events import read_observation
 from efevi.model.model import Model
 from efevi.planners.result import Plan
-from efevi.rollouts.trial import seed_words, trial_keys
+from efevi.rollouts.trial import read_steps, seed_words, trial_keys
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,28 +76,28 @@ def run_episodes(
     plan of `ClosedLoop`, or the best sequence of the others. Unless it learns, episodes that open
     with the same observation share the plan.
     """
+    steps = read_steps(agent, steps)
+    check_environment(agent.model, environment)
     episodes, seed = whole_number("episodes", episodes), whole_number("seed", seed, 0)
-    steps = whole_number("steps", agent.horizon if steps is None else steps)
-    if steps > agent.horizon and (agent.countdown or not replan):
+    if steps > agent.horizon and not replan:
         raise ValueError(f"steps is {steps}, but the agent's plan ends after {agent.horizon}.")
 
     def played() -> Iterator[Episode]:
         model, known_plans = agent.model, {}  # type: ignore[var-annotated]
         for number in range(episodes):
             follower = None if replan else _Follower(agent, {} if agent.learning else known_plans)
-            episode = _play(
-                agent, environment, model, _keys(seed_words(seed), number, steps), follower
-            )
+            keys = partial(_keys, seed_words(seed), number, steps)
+            episode = _play(agent, environment, model, steps, keys, follower)
             model = episode.model
             yield episode
 
     return played()
 
 
-@partial(jax.jit, static_argnums=2)
-def _keys(words: Any, episode: int, steps: int) -> list[Any]:
-    """The keys of the first agent of a `rollout` with the same seed."""
-    return list(trial_keys(words, 0, episode, steps)[:-1])
+@jax.jit
+def _keys(words: Any, episode: int, steps: int, t: int) -> tuple[Any, ...]:
+    """The keys to reach step `t` and to choose there, as for a `rollout`'s first agent."""
+    return tuple(trial_keys(words, 0, episode, steps, 2 * t + jnp.arange(2)))
 
 
 class _Follower:
@@ -126,24 +127,28 @@ def _play(
     agent: Agent,
     environment: Environment,
     model: Model,
-    keys: list[Any],
+    steps: int,
+    keys: Callable[[int], tuple[Any, ...]],
     follower: _Follower | None,
 ) -> Episode:
-    state, moments = agent.reset(model), []
-    percept = environment.reset(keys[0])
-    for t in range(len(keys) // 2):
+    state, moments = agent.reset(model), []  # type: ignore[var-annotated]
+    for t in range(steps + 1):
+        world_key, choice_key = keys(t)
+        if moments:
+            percept = environment.step(world_key, moments[-1].percept.state, moments[-1].action)
+        else:
+            percept = environment.reset(world_key)
         if isinstance(percept.observation, jax.Array):
             percept = jax.tree.map(np.asarray, percept)
         started, plan = time.perf_counter(), None
-        if percept.done or 2 * t + 2 == len(keys):
+        if percept.done or t == steps:
             state = agent.observe(state, percept.observation)
         else:
-            state, plan = (follower or agent).step(state, percept.observation, keys[2 * t + 1])
+            state, plan = (follower or agent).step(state, percept.observation, choice_key)
         action = int(state.action) if state.action >= 0 else None
         moments.append(Moment(percept, state.belief, action, plan, time.perf_counter() - started))
         if action is None:
             break
-        percept = environment.step(keys[2 * t + 2], percept.state, action)
     episode = Episode(moments, state.model)
     observations = [moment.percept.observation for moment in moments]
     return Episode(moments, agent.finish(state, observations, episode.actions))

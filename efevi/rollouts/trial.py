@@ -9,8 +9,12 @@ from jax import Array, lax
 
 from efevi.agent import Agent, AgentState
 from efevi.environment import Environment, Percept
+from efevi.errors import check_type, whole_number
 from efevi.model.events import MISSING, read_observation
 from efevi.model.model import Model
+
+MAX_STEPS = 10**9
+"""A trial's keys are counted in 32 bits."""
 
 
 class Trajectory(NamedTuple):
@@ -48,19 +52,31 @@ class Trajectory(NamedTuple):
     status: Array
 
 
+def read_steps(agent: Agent, steps: Any) -> int:
+    """The most actions in a trial, which by default is the agent's horizon."""
+    check_type("agent", agent, Agent, "an efevi.Agent")
+    steps = whole_number("steps", agent.horizon if steps is None else steps)
+    if steps > MAX_STEPS:
+        raise ValueError(f"steps is {steps:,}, past the limit of {MAX_STEPS:,}.")
+    if agent.countdown and steps > agent.horizon:
+        raise ValueError(f"steps is {steps}, but the agent counts down from {agent.horizon}.")
+    return steps
+
+
 def seed_words(seed: int) -> np.ndarray:
     return np.random.SeedSequence(seed).generate_state(2)
 
 
-def trial_keys(words: Any, agent: Any, trial: Any, steps: int) -> Array:
+def trial_keys(words: Any, agent: Any, trial: Any, steps: Any, which: Any = None) -> Array:
     """A trial's keys: one to start it, then one to choose and one to move at each step.
 
     Distinct keys give independent streams, so they are simply counted off from the seed. Each
-    `split` or `fold_in` would compile another copy of the cipher.
+    `split` or `fold_in` would compile another copy of the cipher. `which` picks out some of them.
     """
     count = 2 * steps + 3
-    numbers = jnp.uint32(trial) * count + jnp.arange(count, dtype=jnp.uint32)
-    data = jnp.stack([jnp.full(count, agent, jnp.uint32), numbers], 1) + words
+    which = jnp.arange(count) if which is None else which
+    numbers = jnp.uint32(trial) * jnp.uint32(count) + jnp.uint32(which)
+    data = jnp.stack([jnp.full(len(which), agent, jnp.uint32), numbers], 1) + words
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 

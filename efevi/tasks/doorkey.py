@@ -10,7 +10,7 @@ import numpy as np
 from efevi.errors import check_option, whole_number
 from efevi.gym import GymEnvironment
 from efevi.model.belief import Belief
-from efevi.model.builders import from_functions
+from efevi.model.functions import from_functions
 from efevi.tasks.task import Cell, Look, Scene, Task
 
 COMMANDS = {"left": 0, "right": 1, "forward": 2, "pick up": 3, "toggle": 5}

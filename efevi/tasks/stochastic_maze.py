@@ -6,7 +6,7 @@ import numpy as np
 
 from efevi.environment import Simulator
 from efevi.model.belief import Belief
-from efevi.model.builders import from_rules
+from efevi.model.rules import from_rules
 from efevi.tasks.task import Cell, Look, Scene, Task
 from efevi.tasks.tmaze import HEADINGS
 

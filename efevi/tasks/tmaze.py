@@ -11,7 +11,7 @@ import numpy as np
 
 from efevi.environment import Simulator
 from efevi.model.belief import Belief
-from efevi.model.builders import from_rules
+from efevi.model.rules import from_rules
 from efevi.tasks.task import Cell, Look, Scene, Task
 
 POSITIONS = {"cue": (1, 0), "start": (1, 1), "left": (0, 2), "junction": (1, 2), "right": (2, 2)}

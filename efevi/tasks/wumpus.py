@@ -9,7 +9,7 @@ import numpy as np
 from efevi.environment import Simulator
 from efevi.errors import check_number
 from efevi.model.belief import Belief
-from efevi.model.builders import from_functions
+from efevi.model.functions import from_functions
 from efevi.tasks.task import Cell, Look, Scene, Task
 
 SIDE, SLIP, HIT, FALSE_ALARM = 5, 0.01, 0.9, 0.01

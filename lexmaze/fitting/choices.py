@@ -1,4 +1,4 @@
-"""What each rival model makes of one trial. Every value comes from an efevi plan or update."""
+"""What each rival model makes of one trial. Beliefs and plans are efevi's."""
 
 import functools
 from collections.abc import Mapping
@@ -108,15 +108,13 @@ def button_model(counts: Any, trial: Trials) -> efevi.Model:
 def after_hint(task: efevi.Model, trial: Trials) -> efevi.Belief:
     """The belief from which the participant responds, whether or not a hint was shown."""
     shown = jnp.where(trial.hint == NO_DATA, NO_DATA, trial.hint + 1)
-    return efevi.update(task, None, [shown], action="hint")
+    return efevi.update(task, {"stage": "hint"}, [shown])
 
 
 def worth_of(values: Values, trial: Trials, closed_loop: bool) -> Worth:
     """What the responses, and if `closed_loop` the hint, are expected to earn."""
     task = button_model(counts_of(values, trial), trial)
-    belief = after_hint(task, trial)
-    plan = efevi.plan(task, belief, horizon=1, epistemic=0, planner=efevi.VMP())
-    r1, r2, _ = -plan.alternatives.efe
+    r1, r2 = (trial.payoff_correct - trial.payoff_incorrect) * after_hint(task, trial)["reading"]
     if not closed_loop:
         return Worth(r1 - r2, jnp.zeros(()))
     # One step leads to at most seven beliefs: three hints, and two responses right or wrong.

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import Oracle, random_tables
+from oracle import Oracle, random_table, random_tables
 from scipy.special import rel_entr
 
 import efevi
@@ -139,3 +139,48 @@ def test_one_hot_tables_give_finite_gradients(maze):
     gradient = jax.grad(lambda model: efevi.update(model, None, [0, 1], 2).free_energy)(maze)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
     assert gradient.D[1].tolist() == pytest.approx([0, -2])
+
+
+def test_factors_and_sensors_of_one_shape_keep_their_own_tables():
+    rng, reads = np.random.default_rng(1), [[0], [1], [2], [3], [2], [2], [0], []]
+    model = efevi.Model(
+        [random_table(rng, (3, *[3] * len(parents))) for parents in reads],
+        [random_table(rng, (3, 3, 2)) for _ in range(4)],
+        D=[random_table(rng, 3) for _ in range(4)],
+        A_dependencies=reads,
+        B_action_dependencies=[[0], [1], [1], [0]],
+    )
+    oracle, belief = Oracle(model), None
+    joint = oracle.D
+    for action in (None, 1, 2, 3):
+        seen = rng.integers(3, size=len(reads)).tolist()
+        seen[action or 0] = None
+        predicted = joint if action is None else oracle.B[action] @ joint
+        belief = efevi.update(model, belief, seen, action)
+        joint, evidence = oracle.filter(joint, seen, action)
+        np.testing.assert_allclose(belief.joint().ravel(), joint, atol=1e-6)
+        assert belief.free_energy == pytest.approx(-np.log(evidence), abs=1e-5)
+        assert belief.complexity == pytest.approx(rel_entr(joint, predicted).sum(), abs=1e-5)
+
+
+def test_a_large_table_is_filtered_by_each_action_in_and_out_of_jit():
+    rng = np.random.default_rng(2)
+    A, B = random_table(rng, (3, 160)), random_table(rng, (160, 160, 3))
+    model = efevi.Model([A], [B])
+    inside = jax.jit(lambda seen: efevi.update(model, None, seen, 1)[0])(jnp.array([2]))
+    for action in (2, 0, 2, 1):
+        expected = A[2] * B[..., action].mean(1)
+        found = efevi.update(model, None, [2], action)[0]
+        np.testing.assert_allclose(found, expected / expected.sum(), atol=1e-6)
+    np.testing.assert_allclose(inside, found, atol=1e-6)
+
+
+def test_the_error_names_the_first_modality_that_cannot_be():
+    model = efevi.Model([np.eye(2)] * 4, [STILL])
+    with pytest.raises(ValueError, match=r"outcome 1 of modality '2' .* before it"):
+        efevi.update(model, None, [[1, 0], None, 1, 0])
+
+
+def test_a_belief_prints_as_its_marginals(maze):
+    belief = efevi.update(maze, None, ["start", None])
+    assert repr(belief) == "Belief(cell={'start': 1}, reward={'left': 0.5, 'right': 0.5})"

@@ -247,3 +247,24 @@ def test_a_vanishing_context_beside_a_mask_is_not_called_exact():
         mask_dependencies=[1],
     )
     assert not efevi.plan(model, horizon=3, planner=efevi.VMP()).exact
+
+
+def test_a_tree_scored_a_branch_at_a_time_equals_enumeration(monkeypatch):
+    monkeypatch.setattr("efevi.planners.open_loop.planner.BRANCH_WORK", 0)
+    rng, tables = np.random.default_rng(4), random_tables(4, actions=7, zeros=0.5)
+    tables["C"][0] = rng.normal(size=(5, 3))
+    mask = rng.random((4, 7)) < 0.93
+    prior = random_table(rng, 7)
+    model = efevi.Model(**tables, action_prior=prior, action_mask=mask, mask_dependencies=[0])
+    truth = Oracle(model).enumerate(5, gamma=2.0, discount=0.8)
+    assert np.isneginf(truth.scores).any()
+    plan = efevi.plan(model, horizon=5, gamma=2.0, discount=0.8, planner=efevi.OpenLoop(2000))
+    assert_matches(plan, truth)
+    np.testing.assert_allclose(plan.action_marginals, truth.marginals, atol=1e-5)
+
+
+@pytest.mark.parametrize(("actions", "horizon"), [(1, 1), (1, 4), (20, 1)])
+def test_the_narrowest_lattice_on_the_shortest_trees(actions, horizon):
+    model = efevi.Model(**random_tables(0, actions=actions))
+    plan = efevi.plan(model, horizon=horizon, planner=efevi.OpenLoop(1))
+    assert_matches(plan, Oracle(model).enumerate(horizon))

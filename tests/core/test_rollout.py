@@ -9,7 +9,7 @@ import pytest
 from oracle import Oracle, random_tables
 
 import efevi
-from efevi.rollouts import batch
+from efevi.rollouts import batch, devices, pieces
 from lexmaze import lexical_environment, lexical_model
 
 
@@ -44,11 +44,11 @@ def test_a_compiled_rollout_equals_the_agent_stepped_by_hand(learner, run):
 
 
 def test_results_do_not_depend_on_how_the_batch_is_split(learner, run, monkeypatch):
-    monkeypatch.setattr(batch, "AGENTS_PER_DEVICE", 2)
+    monkeypatch.setattr(pieces, "AGENTS_PER_DEVICE", 2)
     monkeypatch.setattr(batch, "TRIALS_PER_CALL", 2)
-    pieces = efevi.rollout(learner, lexical_environment(), steps=5, trials=4, agents=5, seed=3)
-    np.testing.assert_array_equal(pieces.trials.action, run.trials.action[:5])
-    np.testing.assert_allclose(pieces.learned["pA"][2], run.learned["pA"][2][:5], atol=1e-5)
+    split = efevi.rollout(learner, lexical_environment(), steps=5, trials=4, agents=5, seed=3)
+    np.testing.assert_array_equal(split.trials.action, run.trials.action[:5])
+    np.testing.assert_allclose(split.learned["pA"][2], run.learned["pA"][2][:5], atol=1e-5)
 
 
 def test_the_table_has_one_labelled_row_per_step(run):
@@ -170,3 +170,17 @@ def test_many_devices_and_processes_give_the_same_results(run, tmp_path, process
         assert results["devices"] == 2 * processes
         np.testing.assert_array_equal(results["action"], run.trials.action)
         np.testing.assert_allclose(results["counts"], run.learned["pA"][2], atol=1e-6)
+
+
+def test_pieces_shrink_until_they_fit_in_memory(learner, run, monkeypatch):
+    sizes, map_rows = [], devices.map_rows
+
+    def counting(function, shared, rows):
+        sizes.append(len(rows[0]))
+        return map_rows(function, shared, rows)
+
+    monkeypatch.setattr(devices, "map_rows", counting)
+    monkeypatch.setattr(pieces, "PIECE_MEMORY", 1)
+    split = efevi.rollout(learner, lexical_environment(), steps=5, trials=4, agents=6, seed=3)
+    assert sizes == [1] * 6
+    np.testing.assert_array_equal(split.trials.action, run.trials.action)

@@ -79,7 +79,7 @@ class ClosedLoop(Planner):
         branches = problem.num_actions * shape.outcomes
         most = branches ** min(problem.horizon - 1, self.width.bit_length())
         width = min(self.width, most)
-        _reserve(problem, shape, width, soft)
+        _reserve(problem, shape, width, self.rounds)
         if soft or split_rules(problem)[1]:
             problem = lattice.guarded(problem, _NO_GRADIENT, observations=True)
         space = Space(problem.schedule, shape)
@@ -120,7 +120,7 @@ def _with_sparse_tables(model: Model) -> tuple[Model, int]:
     return model, bound
 
 
-def _reserve(problem: Problem, shape: Shape, width: int, soft: bool) -> None:
+def _reserve(problem: Problem, shape: Shape, width: int, rounds: int) -> None:
     if shape.joint_outcomes >= 2**31:
         raise ValueError(
             f"ClosedLoop would branch on {shape.joint_outcomes:.3g} joint outcomes, past the limit "
@@ -134,11 +134,12 @@ def _reserve(problem: Problem, shape: Shape, width: int, soft: bool) -> None:
     problem.reserve(
         f"ClosedLoop of width {width:,} on {shape.states:,} joint states and {shape.outcomes:,} "
         f"joint outcomes at horizon {problem.horizon:,}",
-        4 * tables
+        rounds
+        + 4 * tables
         + 2 * problem.horizon * per_step
         + 4 * width * shape.states
         + min(width, 32) * per_node,
-        "Lower the width or the horizon, or raise memory_limit.",
+        "Lower the width, the horizon or the rounds, or raise memory_limit.",
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from efevi.planners import lattice
@@ -120,17 +121,17 @@ def _grow(
     number = jnp.arange(len(chances), dtype=jnp.int32)
     live = (chances > 0) & (number < count * shape[1] * shape[2])
     twin = lattice.first_twins(keys, live)
-    weights = [logs.normalise(jnp.where(live, part, 0)) for part in (informed, followed)]
-    weights[1] *= ONLY_ROUND if guide.merit is None else 1
-    totals = [jax.ops.segment_sum(part, twin, len(twin)) for part in weights]
-    rank = totals[0] + totals[1]
+    weights = logs.normalise(jnp.where(live, jnp.stack([informed, followed]), 0), 1)
+    weights *= np.array([[1], [ONLY_ROUND if guide.merit is None else 1]], weights.dtype)
+    totals = jax.ops.segment_sum(weights.T, twin, len(twin))
+    rank = totals[:, 0] + totals[:, 1]
     # Priority sampling: a light belief that is kept takes on the weight of those that were not,
     # so that the path it starts is followed to its end.
     priority = rank / lattice.uniforms(keys[0], guide.seed)
     choice = lattice.select(twin, live, priority, width)
     least = jnp.where(choice.overflowed, pick(priority, choice.kept).min(), 0)
     boost = jnp.maximum(1, least / logs.nonzero(pick(rank, choice.kept)))
-    kept_totals = [boost * pick(part, choice.kept) for part in totals]
+    kept_totals = boost[:, None] * pick(totals, choice.kept)
 
     # Of equal beliefs, the heaviest passes on its place under the two policies.
     own = jnp.where(live & (choice.node >= 0), weights[0] + weights[1], -1)
@@ -138,7 +139,7 @@ def _grow(
     sources = jax.ops.segment_min(jnp.where(heaviest, number, len(twin)), choice.node, width)
     sources = jnp.minimum(sources, len(twin) - 1)
 
-    def materialise(inputs: tuple[Array, list[Array]]) -> _Layer:
+    def materialise(inputs: tuple[Array, Array]) -> _Layer:
         source, total = inputs
         parent, action, outcome = jnp.unravel_index(source, shape)
         node = jax.tree.map(lambda part: pick(part, parent), layer)
@@ -158,5 +159,5 @@ def _grow(
 
     following = space.map_live(materialise, (sources, kept_totals), choice.used)
     links = jnp.where(live, choice.node, -1).reshape(shape)
-    dropped = jnp.sum(jnp.where(choice.node < 0, logs.normalise(rank), 0))
+    dropped = jnp.sum(jnp.where(choice.node < 0, rank, 0)) / logs.nonzero(rank.sum())
     return following, (choice.used, links, choice.overflowed, dropped)

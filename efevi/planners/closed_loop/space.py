@@ -156,9 +156,8 @@ class Space:
 
         With `slopes`, the loop has a fixed length, which gradients need but which compiles slower.
         """
-        width = len(jax.tree.leaves(nodes)[0])
-        size = max(n for n in range(1, self.nodes_per_chunk + 1) if width % n == 0)
-        if size == width:
+        width, size = len(jax.tree.leaves(nodes)[0]), self.nodes_per_chunk
+        if width <= size:
             return jax.vmap(function)(nodes)
 
         @jax.jit  # So that finding the shapes and running share one trace.
@@ -167,7 +166,7 @@ class Space:
             return jax.vmap(function)(part)
 
         def fill(number: Array, results: Any) -> Any:
-            first = number * size
+            first = jnp.int32(jnp.minimum(number * size, width - size))  # The last may overlap.
             part = unless(first >= count, chunk, first) if slopes else chunk(first)
             return jax.tree.map(
                 partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0), results, part
@@ -177,7 +176,7 @@ class Space:
         blank = jax.tree.map(
             lambda x: jnp.zeros((width, *x.shape[1:]), x.dtype), chunk.eval_shape(zero)
         )
-        chunks = np.int32(width // size) if slopes else (count + size - 1) // size
+        chunks = ((np.int32(width) if slopes else count) + size - 1) // size
         return lax.fori_loop(np.int32(0), chunks, fill, blank)
 
 

@@ -42,10 +42,10 @@ class OpenLoop(Planner):
     def solve(self, problem: Problem, form: Form, support: int) -> Solution:
         beliefs, actions = Beliefs(problem), problem.num_actions
         most = self.width * max(_unmerged_leaves(beliefs), UNMERGED_WORK / beliefs.work)
-        if tree.depth_to_pass(actions, most) > problem.horizon:
+        depth = tree.depth_to_pass(actions, self.width)
+        if depth >= problem.horizon or tree.depth_to_pass(actions, most) > problem.horizon:
             return self._whole_tree(beliefs)
         beliefs = Beliefs(lattice.guarded(problem, _NO_GRADIENT, observations=False))
-        depth = tree.depth_to_pass(actions, self.width)
         width = min(self.width, actions**depth)
         self._reserve(beliefs, width * actions, width * actions * (width + 5 * problem.horizon))
         return merging.solve(beliefs, depth, width)
