@@ -10,7 +10,7 @@ CHECKS = {
     "lexical": "the lexical T-maze at horizons 1 to 7, in float32 and float64 (the default)",
     "environments": "pymdp's bundled environments, by plan and through pymdp's rollout",
     "random": "seeded random models whose beliefs fit the lattice",
-    "merged": "random models and slippery grids at horizon 7, where beliefs are merged",
+    "merged": "random models and slippery grids at horizon 8, where beliefs are merged",
     "sophisticated": "ClosedLoop against pymdp's sophisticated inference",
     "cue-chain": "a large cue-chaining grid, with pymdp's own agent and through the hook",
 }

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from efevi.errors import check_number, check_option, check_type, whole_number
-from efevi.filtering import filter_step, prior_belief
+from efevi.filtering import check_possible, filter_step, prior_belief
 from efevi.graph.nodes import Node
 from efevi.learning import Learning, learn_step, learn_trial
-from efevi.model.belief import Belief, read_belief
+from efevi.model.belief import AnyBelief, Belief, read_belief
 from efevi.model.events import (
     MISSING,
     Observation,
@@ -112,23 +112,23 @@ class Agent(Record):
 
         If no plan exists, that action is −1. `key` is needed only to sample.
         """
-        informed = self.observe(state, observation)
+        event = _read_event(state, observation)
+        belief = filter_step(*event)
         # As in pymdp, a plan does not yet use what its own observation has taught.
-        chosen, made = self.decide(
-            AgentState(state.model, informed.belief, MISSING, state.time), key
-        )
-        return AgentState(informed.model, chosen.belief, chosen.action, chosen.time), made
+        chosen, made = self.decide(AgentState(state.model, belief, MISSING, state.time), key)
+        check_possible(belief, *event)  # Only now, so that the plan is queued without a wait.
+        return AgentState(self._learned(*event), belief, chosen.action, chosen.time), made
 
     def observe(self, state: AgentState, observation: Any) -> AgentState:
         """Filter and learn, without choosing. A trial's last observation needs only this."""
-        check_type("state", state, AgentState, "the AgentState that reset or step returned")
-        model, seen = state.model, read_observation(state.model.structure, observation)
-        action = read_action_if_any(model.structure, state.action)
-        # A missing action is passed too, so that a trial's first step compiles nothing of its own.
-        belief = filter_step(model, read_belief(model, state.belief), seen, action)
-        if self.learning is not None and self.learning.when == "step":
-            model = learn_step(model, state.belief, seen, action, self.learning, self.model)
-        return AgentState(model, belief, np.int32(MISSING), state.time)
+        event = _read_event(state, observation)
+        check_possible(belief := filter_step(*event), *event)
+        return AgentState(self._learned(*event), belief, np.int32(MISSING), state.time)
+
+    def _learned(self, model: Model, belief: AnyBelief, seen: Observation, action: Any) -> Model:
+        if self.learning is None or self.learning.when != "step":
+            return model
+        return learn_step(model, belief, seen, action, self.learning, self.model)
 
     def decide(self, state: AgentState, key: Array | None = None) -> tuple[AgentState, Plan]:
         """Plan from the present belief and choose an action."""
@@ -190,15 +190,29 @@ class Agent(Record):
                 f"between them, but actions has shape {actions.shape}."
             )
         if not is_traced((model, seen, actions)):
-            _check_possible(model, seen, actions)
+            _check_trial(model, seen, actions)
         return learn_trial(model, seen, actions, self.learning, self.model)
 
 
-def _check_possible(model: Model, seen: Observation, actions: Array) -> None:
-    """Filtering raises at an impossible observation, where learning would skip the whole trial."""
+def _read_event(state: AgentState, observation: Any) -> tuple[Model, AnyBelief, Observation, Any]:
+    """The arguments of `filter_step`. A missing action is one, so all steps share compiled code."""
+    check_type("state", state, AgentState, "the AgentState that reset or step returned")
+    model, structure = state.model, state.model.structure
+    seen = read_observation(structure, observation)
+    return (
+        model,
+        read_belief(model, state.belief),
+        seen,
+        read_action_if_any(structure, state.action),
+    )
+
+
+def _check_trial(model: Model, seen: Observation, actions: Array) -> None:
+    """Raise at an impossible observation, for which learning would skip the whole trial."""
     belief, before = prior_belief(model), [MISSING, *np.asarray(actions).tolist()]
     for t, action in enumerate(before[: len(seen.indices)]):
-        belief = filter_step(model, belief, jax.tree.map(itemgetter(t), seen), action)
+        event = (model, belief, jax.tree.map(itemgetter(t), seen), action)
+        check_possible(belief := filter_step(*event), *event)
 
 
 @jax.jit

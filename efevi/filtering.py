@@ -14,7 +14,7 @@ from efevi.graph.edges import ACTION
 from efevi.graph.nodes import Transition
 from efevi.model.belief import AnyBelief, Belief, blocks_of, read_belief
 from efevi.model.events import INVALID, MISSING, Observation, read_action, read_observation
-from efevi.model.model import Model, remembered
+from efevi.model.model import TABLES, Model, remembered
 from efevi.model.structure import Structure
 from efevi.probability import joint, logs
 from efevi.probability.joint import Axes, Block, Conditional
@@ -54,25 +54,45 @@ def update(model: Model, belief: Any, observation: Any, action: Any = None) -> B
     belief = read_belief(model, belief)
     seen = read_observation(model.structure, observation)
     taken = None if action is None else read_action(model.structure, action)
-    return filter_step(model, belief, seen, taken)
+    posterior = filter_step(model, belief, seen, taken)
+    check_possible(posterior, model, belief, seen, taken)
+    return posterior
 
 
 def filter_step(model: Model, belief: AnyBelief, seen: Observation, action: Any) -> Belief:
-    """`update`, for inputs that have been checked. The action may be `MISSING`."""
+    """`update` on inputs already read, without waiting for it. The action may be `MISSING`."""
     tables, large = _tables_to_filter(model)
     if large and action is not None and not is_traced(action):
         tables = _for_one_action(tables, large, int(action))
-    posterior = _update(tables, belief, seen, action)
-    if posterior.is_impossible:
-        raise ValueError(_why_impossible(tables, belief, seen, action))
-    return posterior
+    return _update(tables, belief, seen, action)
+
+
+def check_possible(
+    posterior: Belief, model: Model, belief: AnyBelief, seen: Observation, action: Any
+) -> None:
+    """If a step's observation could not be, raise, and name the first modality at fault."""
+    if not posterior.is_impossible:
+        return
+
+    def fails_by(place: int) -> bool:
+        so_far = seen.where(np.arange(len(model.A)) <= place)
+        return filter_step(model, belief, so_far, action).is_impossible
+
+    place = next(filter(fails_by, range(len(model.A))))
+    modality, index = model.modalities[place], int(seen.indices[place])
+    outcome = "The soft observation" if index < 0 else f"The outcome {modality.label(index)!r}"
+    raise ValueError(
+        f"{outcome} of modality {modality.name!r} has probability zero under the belief"
+        f"{' and the modalities before it' if place else ''}. Check the observation and the "
+        "action, or give A or D some probability there. The old belief is unchanged."
+    )
 
 
 @remembered
 def _tables_to_filter(model: Model) -> tuple[Model, list[int]]:
     """A and B alone, as each array passed costs time, and the factors whose B is large."""
     large = [f for f, b in enumerate(model.B) if _is_large_with_actions(b)]
-    return model.only("A", "B"), large
+    return model.with_tables(**dict.fromkeys({*TABLES} - {"A", "B"})), large
 
 
 def _is_large_with_actions(table: Table) -> bool:
@@ -92,21 +112,6 @@ def _for_one_action(model: Model, factors: Sequence[int], action: int) -> Model:
     return model.with_tables(B=tuple(B))
 
 
-def _why_impossible(model: Model, belief: AnyBelief, seen: Observation, action: Any) -> str:
-    def fails_by(place: int) -> bool:
-        so_far = seen.where(np.arange(len(model.A)) <= place)
-        return _update(model, belief, so_far, action).is_impossible
-
-    place = next(filter(fails_by, range(len(model.A))))
-    modality, index = model.modalities[place], int(seen.indices[place])
-    outcome = "The soft observation" if index < 0 else f"The outcome {modality.label(index)!r}"
-    return (
-        f"{outcome} of modality {modality.name!r} has probability zero under the belief"
-        f"{' and the modalities before it' if place else ''}. Check the observation and the "
-        "action, or give A or D some probability there. The old belief is unchanged."
-    )
-
-
 def belief_groups(structure: Structure) -> tuple[tuple[Axes, ...], bool]:
     """The factors that are filtered jointly, and whether that keeps every correlation."""
     links = [*structure.dynamic_links, *structure.A_dependencies]
@@ -119,9 +124,7 @@ def belief_groups(structure: Structure) -> tuple[tuple[Axes, ...], bool]:
 def prior_belief(model: Model) -> Belief:
     """D, laid out as every later belief is."""
     groups, exact = belief_groups(model.structure)
-    blocks = tuple(
-        joint.marginal(blocks_of(model.D, in_logs=True), g, in_logs=True) for g in groups
-    )
+    blocks = [joint.marginal(blocks_of(model.D, in_logs=True), g, in_logs=True) for g in groups]
     return Belief.of(blocks, model.structure, exact)
 
 

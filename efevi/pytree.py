@@ -78,6 +78,17 @@ def map_alike(function: Callable[..., Any], *arguments: Iterable[Any]) -> list[A
     return [results[place] for place in range(len(calls))]
 
 
+@jax.custom_batching.custom_vmap
+def anywhere_in_batch(flag: Any) -> Any:
+    """One flag for a whole `vmap`, so that a branch on it does not run both of its sides."""
+    return flag
+
+
+@anywhere_in_batch.def_vmap
+def _over_batch(size: int, is_batched: Any, flag: Any) -> tuple[Any, bool]:
+    return anywhere_in_batch(flag.any()), False
+
+
 def float_dtype() -> Any:
     """The floating type that JAX is set to."""
     return jax.dtypes.canonicalize_dtype(float)

@@ -1,11 +1,5 @@
-"""Everything else that users call: models, filtering, agents, rollouts, ClosedLoop and commands."""
+"""Everything else that users call: models, filtering, agents, rollouts and ClosedLoop."""
 
-import math
-import os
-import statistics
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,8 +11,9 @@ from pymdp.agent import Agent
 from pymdp.envs import PymdpEnv, rollout
 
 import efevi
-from comparisons.benchmarks.sizes import SEED, ring, shaped_models
-from comparisons.benchmarks.timing import Seconds, Timing, compare
+from comparisons.benchmarks.pairs import time_plan
+from comparisons.benchmarks.sizes import SEED, mixed_models, ring, shaped_models
+from comparisons.benchmarks.timing import Timing, compare
 from comparisons.models import slippery_grid
 from comparisons.parity.sophisticated import SOFTMAX, unpruned_search
 from lexmaze import lexical_model
@@ -111,6 +106,17 @@ def calls() -> list[Timing]:
     ]
 
 
+def mixed() -> list[Timing]:
+    """Each model through `plan` at a short and a longer horizon, then through the other calls."""
+    cases = list(mixed_models())
+    return [
+        *(time_plan(f"plan: {name}, horizon {h}", m, h) for name, m, hs in cases for h in hs),
+        *(_filtering(name, model) for name, model, _ in cases),
+        *(_stepping(name, model, horizons[0]) for name, model, horizons in cases),
+        *(_rolling(name, model, horizons[0], agents=20) for name, model, horizons in cases),
+    ]
+
+
 def closed_loop() -> list[Timing]:
     model = lexical_model(0.95)
 
@@ -125,45 +131,3 @@ def closed_loop() -> list[Timing]:
         compare(f"horizon {h}", partial(ours, h), partial(theirs, h) if h <= 4 else None)
         for h in (2, 3, 4, 50, 500)
     ]
-
-
-def commands() -> list[Timing]:
-    """Whole processes. Cold has an empty compilation cache, and warm reuses it."""
-    repeated = [
-        "efevi run tmaze",
-        "efevi run stochastic-maze --episodes 100",
-        "lexmaze reproduce --out study",
-        "lexmaze simulate --participants 40 --trials 120 --seed 1 --out choices.csv",
-    ]
-    once = [
-        "efevi run doorkey --size 8 --view 3 --episodes 100",
-        "efevi run wumpus --episodes 2000",
-    ]
-    timings = []
-    with tempfile.TemporaryDirectory() as folder:
-        for number, line in enumerate(repeated + once):
-            run = partial(_python, ["-m", *line.split()], folder, f"cache-{number}")
-            cold, peak = run()
-            warm = run()[0] if line in repeated else math.nan
-            timings.append(Timing(f"`{line}`", Seconds(cold, warm), note=f"peak {peak:.2f} GB"))
-        imports = [
-            [_python(["-c", f"import {name}"], folder, "")[0] for name in ("efevi", "jax")]
-            for _ in range(7)
-        ]
-    ours, bare = map(statistics.median, zip(*imports, strict=True))
-    note = f"{ours / bare:.2f} times as long as `import jax`"
-    return [*timings, Timing("`import efevi`", Seconds(imports[0][0], ours), note=note)]
-
-
-def _python(arguments: list[str], folder: str, cache: str) -> tuple[float, float]:
-    """A process's seconds, and its peak memory in GB as Linux reports it."""
-    settings = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/{cache}"}
-    script = "import resource, subprocess, sys, time; t = time.perf_counter(); "
-    script += "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
-    script += (
-        "print(time.perf_counter() - t, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    # A small parent starts it, since a child's peak counts the memory of the process it came from.
-    command = [sys.executable, "-c", script, sys.executable, *arguments]
-    seconds, kilobytes = subprocess.check_output(command, cwd=folder, env=settings).split()
-    return float(seconds), int(kilobytes) * 1024 / 1e9

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from comparisons.benchmarks import fitting, hook, interfaces, sizes, speed, study, tasks
+from comparisons.benchmarks import commands, fitting, hook, interfaces, sizes, speed, study, tasks
 from comparisons.benchmarks.timing import markdown, prepare
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
@@ -22,10 +22,11 @@ def _sections(out: Path) -> dict[str, Callable[[], str]]:
         "shapes": lambda: markdown(sizes.shapes()),
         "closed-loop": lambda: markdown(interfaces.closed_loop()),
         "calls": lambda: markdown(interfaces.calls()),
+        "mixed": lambda: markdown(interfaces.mixed()),
         "hook": lambda: markdown(hook.measure()),
         "study": lambda: markdown(study.measure()),
         "fitting": lambda: markdown(fitting.measure()),
-        "commands": lambda: markdown(interfaces.commands()),
+        "commands": lambda: markdown(commands.measure()),
         "tasks": tasks.section,
     }
 

@@ -22,7 +22,7 @@ def stochastic() -> list[Timing]:
     return [
         time_plan(f"{name}, horizon {horizon:,}", model, horizon)
         for name, model in families.items()
-        for horizon in (2, 3, 4, 5, 6, 7, 8, 100, 1000)
+        for horizon in (2, 3, 4, 5, 6, 7, 8, 9, 100, 1000, 10_000)
     ]
 
 
@@ -52,6 +52,20 @@ def shaped_models() -> Iterator[tuple[str, efevi.Model, int]]:
         yield f"{count} factors", random_model(SEED, (4,) * count, (3,) * count, **shared), 5  # type: ignore[arg-type]
     for count in (5, 50):
         yield f"{count} modalities", random_model(SEED, outcomes=(3,) * count), 5
+
+
+def mixed_models() -> Iterator[tuple[str, efevi.Model, tuple[int, int]]]:
+    """Shapes that nothing was tuned to, each with a short and a longer horizon."""
+    coupled = random_model(SEED, (9, 3, 2), (7, 3), (5, 1, 1), B_dependencies=[[0, 1], [1, 2], [2]])
+    yield "3 coupled factors", coupled, (4, 6)
+    yield "2 controls", random_model(SEED, (11, 5), (9, 2, 4), (2, 5)), (3, 5)
+    yield (
+        "4 factors under one sensor",
+        random_model(SEED, (12, 2, 3, 2), (10,), (6, 1, 1, 1)),
+        (3, 6),
+    )
+    yield "17 modalities", random_model(SEED, (20, 2), range(2, 19), (4, 1)), (4, 7)
+    yield "200 states, 30 outcomes", random_model(SEED, (200,), (30,), (7,)), (2, 4)
 
 
 def shapes() -> list[Timing]:

@@ -1,18 +1,21 @@
-"""How close the default planner stays to pymdp when the beliefs outgrow its lattice."""
+"""How close the default planner stays to enumeration when the beliefs outgrow its lattice."""
 
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
 import efevi
 from comparisons.models import random_model, slippery_grid
 from comparisons.parity.report import GAMMAS, Row, show
-from efevi.interop import compare, to_pymdp
 
-HORIZON = 7
+HORIZON = 8
+ENUMERATION = efevi.OpenLoop(width=5**HORIZON)
+"""So wide that it merges nothing. `random` checks such trees against pymdp, which is far slower."""
+TIE = 1e-4
 MEAN_LIMIT, WORST_LIMIT = 0.005, 0.05
 FAMILIES: dict[str, Callable[[int], efevi.Model]] = {
     "random, 8 states": partial(random_model, actions=(5,)),
@@ -27,15 +30,15 @@ FAMILIES: dict[str, Callable[[int], efevi.Model]] = {
 
 
 def run(models: int = 120, seed: int = 70_000) -> bool:
-    """The total variation must be at most 0.005 on average, and 0.05 at worst."""
+    """The total variation must be at most 0.005 on average, and 0.05 at worst, with merging."""
     title = (
         f"{models} models from seed {seed}, at horizon {HORIZON} and gamma in {GAMMAS}, with "
-        f"default settings.\nLimits on the total variation (TV) from pymdp's first-action "
+        f"default settings.\nLimits on the total variation (TV) from the enumerated first-action "
         f"marginal: {MEAN_LIMIT} on average, {WORST_LIMIT} at worst."
     )
     note = (
-        "mode, policy: cases with pymdp's most probable action, and its best policy or a tie.\n"
-        "regret: the most by which efevi's best policy is worse in G than pymdp's."
+        "mode, policy: cases with the true most probable action, and the best policy or a tie.\n"
+        "regret: the most by which efevi's best policy is worse in G than the true best."
     )
     return show(title, _rows(models, seed), note)
 
@@ -43,18 +46,22 @@ def run(models: int = 120, seed: int = 70_000) -> bool:
 def _cases(models: int, seed: int) -> Iterator[Row]:
     seeds = tqdm(range(seed, seed + models), leave=False, disable=None)
     for number, (family, make) in zip(seeds, itertools.cycle(FAMILIES.items())):
-        agent = to_pymdp(make(number), policy_len=HORIZON)
+        model = make(number)
         for gamma in GAMMAS:
-            found = compare(agent, gamma=gamma)
-            theirs = found.pymdp.action_probs
+            found, truth = (
+                efevi.plan(model, horizon=HORIZON, gamma=gamma, planner=planner)
+                for planner in (None, ENUMERATION)
+            )
+            ours, theirs = np.asarray(found.action_probs), np.asarray(truth.action_probs)
+            regret = float(found.efe - truth.efe)
             yield {
                 "family": family,
                 "gamma": gamma,
-                "exact": found.plan.exact,
-                "TV": found.total_variation,
-                "mode": theirs[found.efevi.action_probs.argmax()] >= theirs.max() - found.tolerance,
-                "policy": found.regret <= found.tolerance,
-                "regret": found.regret,
+                "exact": found.exact,
+                "TV": np.abs(ours - theirs).sum() / 2,
+                "mode": theirs[ours.argmax()] >= theirs.max() - TIE,
+                "policy": regret <= TIE,
+                "regret": regret,
             }
 
 
@@ -72,5 +79,5 @@ def _rows(models: int, seed: int) -> Iterator[Row]:
             "mode": group["mode"].sum(),
             "policy": group.policy.sum(),
             "regret": f"{group.regret.max():.4f}",
-            "ok": bool(mean <= MEAN_LIMIT and worst <= WORST_LIMIT),
+            "ok": bool(mean <= MEAN_LIMIT and worst <= WORST_LIMIT and not group.exact.all()),
         }

@@ -28,8 +28,8 @@ def _with_certain_moves(seed: int) -> efevi.Model:
 
 
 FAMILIES: dict[str, tuple[Callable[[int], efevi.Model], int]] = {
-    "one factor": (random_model, 6),
-    "slippery grid": (slippery_grid, 6),
+    "one factor": (random_model, 8),
+    "slippery grid": (slippery_grid, 7),
     "certain moves, unknown start": (_with_certain_moves, 7),
     "two controls": (partial(_two_factors, actions=(3, 2)), 4),
     "shared control": (

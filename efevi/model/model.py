@@ -150,10 +150,6 @@ class Model:
         kept = [tables.get(name, self.__dict__[name]) for name in TABLES]
         return Model.tree_unflatten(tables.get("structure", self.structure), kept)
 
-    def only(self, *names: str) -> "Model":
-        """A copy without the other tables, which is quicker to pass to compiled code."""
-        return self.with_tables(**{name: None for name in TABLES if name not in names})
-
     @property
     def factors(self) -> tuple[Variable, ...]:
         """The state variables, each with `name`, `size`, `labels`, `label(i)` and `index(x)`."""

@@ -9,11 +9,12 @@ from efevi.graph.nodes import Node
 from efevi.model.belief import AnyBelief, read_belief
 from efevi.model.model import Model
 from efevi.planners import facts
+from efevi.planners.answers import summarise
 from efevi.planners.open_loop.planner import OpenLoop
 from efevi.planners.planner import Planner
 from efevi.planners.reach import cuttable_factors, find_reach
 from efevi.planners.request import Options, Request, read_weights, shared_options
-from efevi.planners.result import Plan, summarise
+from efevi.planners.result import Plan
 from efevi.planners.vmp import VMP
 from efevi.pytree import is_traced
 from efevi.wiring import default_form
@@ -100,7 +101,7 @@ def plan(
     if planner is not None:
         check_planner(planner)
 
-    settings = (
+    settings = _Settings(
         planner,
         (planner or _VMP).support(model, belief),
         horizon,
@@ -111,7 +112,7 @@ def plan(
         memory_limit,
     )
     # A short plan takes less time than Python needs to set it up, so a model remembers how.
-    setup = model.facts.get(settings) or model.facts.setdefault(settings, _set_up(model, *settings))
+    setup = model.facts.get(settings) or model.facts.setdefault(settings, _set_up(model, settings))
     if elapsed + steps > setup.preference_rows:
         check_preference_rows(model, elapsed + steps)
     # A user's node is written for the whole model, so it cannot be given a cut one.
@@ -125,6 +126,19 @@ def plan(
     return result
 
 
+class _Settings(NamedTuple):
+    """The arguments that select compiled code."""
+
+    planner: Planner | None
+    support: int
+    horizon: int
+    without: tuple[str, ...]
+    has_epistemic: bool
+    has_novelty: bool
+    factorised: bool
+    memory_limit: float
+
+
 class _Setup(NamedTuple):
     options: Options
     model: Model
@@ -133,41 +147,28 @@ class _Setup(NamedTuple):
     is_large: bool
 
 
-def _set_up(
-    model: Model,
-    planner: Planner | None,
-    support: int,
-    horizon: int,
-    without: tuple[str, ...],
-    has_epistemic: bool,
-    has_novelty: bool,
-    factorised: bool,
-    memory_limit: float,
-) -> _Setup:
+def _set_up(model: Model, settings: _Settings) -> _Setup:
+    planner, support, without = settings.planner, settings.support, settings.without
     if planner is None:
         planner = _default_planner(model, support)
         support = support if planner is _VMP else 0
     form = planner.form_for(model)
-    if form == "contingent" and not has_epistemic:
+    if form == "contingent" and not settings.has_epistemic:
         without += EPISTEMIC_TERMS
-    has_bans = planner.has_bans(model)
-    unread = ("D", "pD") if has_novelty else ("D", "pA", "pB", "pD")
-    return _Setup(
-        shared_options(
-            planner,
-            form,
-            support,
-            horizon,
-            without,
-            has_novelty,
-            has_bans,
-            factorised,
-            memory_limit,
-        ),
-        planner.layout(model).with_tables(**dict.fromkeys(unread)),
-        facts.preference_rows(model)[0],
-        bool(cuttable_factors(model)),
+    options = shared_options(
+        planner=planner,
+        form=form,
+        support=support,
+        horizon=settings.horizon,
+        without=without,
+        has_novelty=settings.has_novelty,
+        has_bans=planner.has_bans(model),
+        factorised=settings.factorised,
+        memory_limit=settings.memory_limit,
     )
+    unread = ("D", "pD") if settings.has_novelty else ("D", "pA", "pB", "pD")
+    tables = planner.layout(model).with_tables(**dict.fromkeys(unread))
+    return _Setup(options, tables, facts.preference_rows(model)[0], bool(cuttable_factors(model)))
 
 
 def check_planner(planner: Any) -> None:

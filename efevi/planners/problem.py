@@ -94,7 +94,9 @@ class Problem:
 
         if not bans or not tables:
             return jnp.array(False)
-        least = math.sqrt(jnp.finfo(self.gamma.dtype).tiny)
+        # A step multiplies two probabilities, and a rule's joint one for each edge that it reads.
+        terms_in_a_product = max(2, *(len(rule.roots) for rule in self.schedule.rules))
+        least = float(jnp.finfo(self.gamma.dtype).tiny) ** (1 / terms_in_a_product)
         return lax.cond(jnp.stack(bans).any(), lambda: smallest() < least, lambda: False)
 
     def groups(self, axes: Sequence[str]) -> tuple[tuple[Axes, ...], bool]:

@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from efevi.pytree import anywhere_in_batch
+
 Axis = int | tuple[int, ...] | None
 ROUNDING_ULPS = 16
 SMALL_TABLE = 4096
@@ -104,7 +106,9 @@ def log_matmul(table: Array, logs: Array) -> Array:
     """log Σ_j table[i, k, j] exp(logs[k, j, r]), with no term lost to underflow."""
 
     def term_by_term() -> Array:
-        return logsumexp(log(table[..., None]) + logs, 2)
+        terms = jnp.moveaxis(log(table[..., None]) + logs, 2, 0)
+        largest = peak(terms, 0)
+        return log(add_rows(jnp.exp(terms - largest))) + largest[0]
 
     if table.size <= SMALL_TABLE:
         return term_by_term()
@@ -116,8 +120,8 @@ def log_matmul(table: Array, logs: Array) -> Array:
     is_large = sums > 1
     lowered = log(jnp.where(is_large, sums / LIFT, sums))
     product = lowered - jnp.where(is_large, 0, math.log(LIFT)) + shift[:, 0]
-    is_safe = jnp.min(finite(logs - shift)) > -math.log(LIFT)
-    return lax.cond(is_safe, lambda: product, term_by_term)
+    may_underflow = jnp.min(finite(logs - shift)) <= -math.log(LIFT)
+    return lax.cond(anywhere_in_batch(may_underflow), term_by_term, lambda: product)
 
 
 def segment_logsumexp(logs: Array, segments: Array, count: int) -> Array:

@@ -74,6 +74,9 @@ def test_a_large_dense_table_loses_no_rare_state(rare):
     for state, chance in enumerate([1 - rare, rare, rare * 1e-30]):
         belief = efevi.update(model, None, state, action=0)
         assert belief.free_energy == pytest.approx(-np.log(chance), rel=1e-6, abs=1e-6)
+    priors = jnp.array([prior, np.eye(80)[2]])
+    batch = jax.vmap(lambda q: efevi.update(model, [q], 2, action=0).free_energy)(priors)
+    assert batch.tolist() == pytest.approx([-np.log(chance), 0], rel=1e-6, abs=1e-6)
 
 
 @pytest.fixture(scope="module")

@@ -268,3 +268,20 @@ def test_the_narrowest_lattice_on_the_shortest_trees(actions, horizon):
     model = efevi.Model(**random_tables(0, actions=actions))
     plan = efevi.plan(model, horizon=horizon, planner=efevi.OpenLoop(1))
     assert_matches(plan, Oracle(model).enumerate(horizon))
+
+
+@pytest.mark.parametrize("limit", ["FEW_COUPLED", "FEW_ROWS"])
+def test_the_paths_for_large_blocks_give_the_same_plan(monkeypatch, limit):
+    monkeypatch.setattr(f"efevi.planners.open_loop.beliefs.{limit}", 1)
+    model = efevi.Model(**random_tables(1, coupled=limit == "FEW_COUPLED"))
+    plan = efevi.plan(model, horizon=3, planner=efevi.OpenLoop(99))
+    assert_matches(plan, Oracle(model).enumerate(3))
+
+
+def test_a_ban_on_three_rare_events_together_is_not_called_exact():
+    all_three = np.zeros((2, 2, 2))
+    all_three[1, 1, 1] = 1
+    rare, still = [1, 1e-15], np.stack([np.eye(2)] * 2, -1)
+    model = efevi.Model([[1 - all_three, all_three]], [still] * 3, [[0, -np.inf]], [rare] * 3)
+    plan = efevi.plan(model, horizon=1, throw=False)
+    assert plan.status == efevi.Status.NO_PLAN or not plan.exact

@@ -1,29 +1,23 @@
-"""The settings of the closed-loop planner, and its rounds of search and backup."""
+"""The settings of the closed-loop planner, and the tables and memory that it needs."""
 
-import copy
 import dataclasses
 import math
-from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
 from efevi.errors import check_option, whole_number
-from efevi.graph import sweep
-from efevi.graph.nodes import GoalReward
 from efevi.model.belief import AnyBelief
 from efevi.model.model import Model, remembered
 from efevi.planners import facts, lattice
-from efevi.planners.closed_loop.backup import Decisions, back_up, rewards, split_rules
-from efevi.planners.closed_loop.search import Guide, Lattice, search
-from efevi.planners.closed_loop.space import Row, Shape, Space, unless
+from efevi.planners.closed_loop.backup import split_rules
+from efevi.planners.closed_loop.rounds import search_and_back_up
+from efevi.planners.closed_loop.solution import Branching
+from efevi.planners.closed_loop.space import Shape, Space
 from efevi.planners.planner import Planner
 from efevi.planners.problem import Problem, Report, Solution
-from efevi.probability import joint, logs
-from efevi.probability.tables import Sparse, pick
+from efevi.probability import joint
+from efevi.probability.tables import Sparse
 from efevi.pytree import is_traced
 from efevi.wiring import Form
 
@@ -84,7 +78,7 @@ class ClosedLoop(Planner):
             problem = lattice.guarded(problem, _NO_GRADIENT, observations=True)
         space = Space(problem.schedule, shape)
         start = space.row(joint.marginal(problem.belief, space.states.axes).values.reshape(-1))
-        found, decisions = _rounds(
+        found, decisions = search_and_back_up(
             problem, space, start, width, self.rounds if width < most else 1, soft
         )
         exact = ~found.overflowed.any() & ~problem.may_miss_a_ban(found.beliefs.weights)
@@ -141,150 +135,3 @@ def _reserve(problem: Problem, shape: Shape, width: int, rounds: int) -> None:
         + min(width, 32) * per_node,
         "Lower the width, the horizon or the rounds, or raise memory_limit.",
     )
-
-
-class _Round(NamedTuple):
-    found: Lattice
-    decisions: Decisions
-
-
-def _rounds(
-    problem: Problem, space: Space, start: Row, width: int, rounds: int, soft: bool
-) -> _Round:
-    """Search and back up, again and again under the last plan, and keep the best round."""
-    informed = lax.stop_gradient(_informed_actions(problem, space))
-
-    def one_round(policy: Array, merit: Array | None, number: Array) -> tuple[_Round, Array]:
-        seeds = number * problem.horizon + problem.times
-        guide = Guide(informed, *lax.stop_gradient((policy, merit)), seeds)
-        found = search(problem, _frozen(space), lax.stop_gradient(start), width, guide)
-        # The root keeps its own weights, through which the gradient in the belief flows.
-        beliefs = found.beliefs._replace(weights=found.beliefs.weights.at[0, 0].set(start.weights))
-        found = found._replace(beliefs=beliefs)
-        decisions, merit = back_up(problem, space, found, soft)
-        return _Round(found, decisions), merit
-
-    no_plan = jnp.zeros((problem.horizon, width, problem.num_actions))
-    if rounds == 1:
-        return one_round(no_plan, None, jnp.int32(0))[0]
-    # Only the value of a plan that can be followed is a bound by which to compare rounds.
-    compare = not soft and not split_rules(problem)[1]
-
-    def improve(best: _Round, earlier: Any, number: Array) -> tuple[_Round, Any]:
-        new, merit = compiled(*earlier, number)
-        if compare:
-            worse = (number > 0) & (
-                new.decisions.values[0, 0].max() < best.decisions.values[0, 0].max()
-            )
-            best = jax.tree.map(partial(jnp.where, worse), best, new)
-        return best if compare else new, (new.decisions.policy, merit)
-
-    def unless_settled(carry: tuple[_Round, Any], number: Array) -> tuple[Any, None]:
-        settled = (number > 0) & ~carry[0].found.overflowed.any()
-        return lax.cond(settled, lambda: carry, lambda: improve(*carry, number)), None
-
-    compiled = jax.jit(one_round)
-    earlier = (no_plan, jnp.zeros((problem.horizon, space.shape.states, width)))
-    numbers = jnp.arange(rounds, dtype=jnp.int32)
-    blank = jax.tree.map(jnp.zeros_like, compiled.eval_shape(*earlier, numbers[0])[0])
-    return lax.scan(unless_settled, (blank, earlier), numbers)[0][0]
-
-
-def _frozen(space: Space) -> Space:
-    """The space without gradients, for choosing beliefs."""
-    frozen, states = copy.copy(space), copy.copy(space.states)
-    frozen.emissions, frozen.moves = lax.stop_gradient((space.emissions, space.moves))
-    frozen.states, states.moves = states, lax.stop_gradient(states.moves)
-    return frozen
-
-
-def _informed_values(problem: Problem, space: Space, rules: Any) -> tuple[Array, Array]:
-    """If the state were always known: its value now, and its best action at each step."""
-
-    def one_step(ahead: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        t, prior = step
-
-        def back() -> tuple[Array, Array]:
-            on_action, on_state = rewards(problem, space, rules, t)
-            values = on_action + space.states.arrive(on_state + ahead, wishful=False) + prior
-            return sweep.max_over_actions(values), logs.first_best(values)
-
-        return unless(problem.is_over(t), back)
-
-    allowed = jnp.where(problem.log_priors > -jnp.inf, 0.0, -jnp.inf)
-    return lax.scan(one_step, jnp.zeros(space.shape.states), (problem.times, allowed), reverse=True)
-
-
-def _informed_actions(problem: Problem, space: Space) -> Array:
-    return _informed_values(problem, space, split_rules(problem)[0])[1]
-
-
-@dataclasses.dataclass
-class Branching(Solution):
-    """A contingent plan, answering the questions that are asked of every plan."""
-
-    problem: Problem
-    report: Report
-    space: Space
-    beliefs: Row
-    used: Array
-    decisions: Decisions
-
-    def first_messages(self, gamma: Array, log_priors: Array) -> tuple[Array, Array]:
-        messages = logs.scale(gamma, self.decisions.values[0, 0]) + log_priors[0]
-        return jnp.where(self._can_meet_goal(), messages, -jnp.inf), jnp.zeros(())
-
-    def _can_meet_goal(self) -> Array | bool:
-        goals = [rule for rule in self.problem.schedule.rules if isinstance(rule.node, GoalReward)]
-        if not goals:
-            return True
-        undiscounted = dataclasses.replace(self.problem, discount=jnp.ones(()))
-        chances = lax.stop_gradient(_informed_values(undiscounted, self.space, goals)[0])
-        root = jax.tree.map(lambda part: part[0, 0], self.beliefs)
-        return jnp.any((root.weights > 0) & (self.space.at(chances, root) > 0))
-
-    def _actions(self) -> Array:
-        return logs.first_best(self.decisions.values + self.problem.prior_scores[:, None])
-
-    def best(self, opening: Array) -> tuple[Array, Array]:
-        values = self.decisions.values[0, 0]
-        first = logs.first_best(values + self.problem.prior_scores[0] + opening)
-
-        def follow(node: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-            action = pick(step[0], node)
-            return step[1][node, action], action
-
-        steps = (self._actions().at[0, 0].set(first), self.decisions.likely)
-        return lax.scan(follow, jnp.int32(0), steps)[1], pick(values, first)
-
-    def _chances(self, belief: Row, action: Array) -> Array:
-        return self.space.chances(self.space.predict(belief, action))
-
-    def action_marginals(self) -> Array:
-        def one_step(reach: Array, step: tuple[Row, Array, Array]) -> tuple[Array, Array]:
-            beliefs, policy, links = step
-            chances = jax.vmap(
-                lambda b: self.space.states.over_actions(lambda u: self._chances(b, u))
-            )
-            taken = reach[:, None] * policy
-            return jnp.zeros_like(reach).at[links].add(
-                taken[..., None] * chances(beliefs)
-            ), taken.sum(0)
-
-        policy = self.decisions.policy.at[0, 0].set(self.posterior()[0])
-        start = jax.nn.one_hot(0, policy.shape[1])
-        return lax.scan(one_step, start, (self.beliefs, policy, self.decisions.links))[1]
-
-    def contingent(self) -> dict[str, Array]:
-        """The decision points as arrays, for `ContingentPlan`."""
-        actions = self._actions()
-        in_use = jnp.arange(actions.shape[1]) < self.used[:, None]
-        chances = lax.map(lambda layer: jax.vmap(self._chances)(*layer), (self.beliefs, actions))
-        return {
-            "actions": jnp.where(in_use, actions, -1),
-            "efe": 0 - jax.vmap(jax.vmap(pick))(self.decisions.values, actions),
-            "links": jax.vmap(jax.vmap(pick))(self.decisions.links, actions),
-            "chances": chances,
-            "states": self.beliefs.states,
-            "weights": self.beliefs.weights,
-        }

@@ -1,20 +1,27 @@
 """Predict and score many beliefs at once."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from efevi.graph import edges, terms
+from efevi.graph.nodes import Transition
 from efevi.graph.schedule import Rule
 from efevi.planners.problem import Problem
 from efevi.probability import joint, logs
-from efevi.probability.joint import Block
-from efevi.probability.tables import pick
+from efevi.probability.joint import Axes, Block
+from efevi.probability.tables import Sparse, Table, column_probs, pick
 
 Layer = list[Block]
 """Beliefs run along the last axis of each block, where vector units can use them."""
+FEW_COUPLED, SMALL_JOINT_TABLE = 128, 2**20
+"""Coupled factors are predicted as one if their joint states and joint table are no larger."""
+FEW_ROWS, FEW_SPREAD = 64, 4096
 
 
 class Beliefs:
@@ -56,47 +63,111 @@ class Beliefs:
 
     def expand(self, parents: Layer, count: int, context: list[Block], t: int | Array) -> Layer:
         """Each parent's belief after each action, with trailing axes (actions, parents)."""
-        transitions = self.schedule.transitions
         before = [block.replace(values=block.values[t]) for block in context[: len(self.still)]]
-        driven = {
-            e: t.by_joint_action() for e, t in transitions.items() if edges.ACTION in t.inputs
-        }
 
-        def child(driven: dict[str, joint.Conditional], parent: list[Block]) -> list[Block]:
-            steps = {**transitions, **driven}
-            return joint.predict(steps, terms.as_previous(parent) + before, self.moving)
+        def after(block: Block) -> Block:
+            table = self._joint_table(block.axes)
+            if table is None:
+                return self._by_factor(block.axes, terms.as_previous(parents), count, before)
+            values = jnp.tensordot(table, block.values, len(block.axes), precision="highest")
+            return Block(block.axes, values)
+
+        return [after(block) for block in parents]
+
+    def _by_factor(self, group: Axes, parents: Layer, count: int, context: list[Block]) -> Block:
+        """Predict a group through the tables of its factors, one after another."""
+        steps = {edge: self.schedule.transitions[edge] for edge in group}
+        driven = {e: t.by_joint_action() for e, t in steps.items() if edges.ACTION in t.inputs}
+
+        def child(driven: dict[str, joint.Conditional], parent: list[Block]) -> Block:
+            return joint.predict(steps | driven, parent + context, [group])[0]
 
         each_parent = jax.vmap(child, (None, -1), -1, axis_size=count)
         return jax.vmap(each_parent, (-1, None), -2, axis_size=self.problem.num_actions)(
             driven, parents
         )
 
+    def _joint_table(self, group: Axes) -> Array | None:
+        """p(group | action, group before), if one matrix product is the quickest way to predict."""
+        steps = [self.schedule.transitions[edge] for edge in group]
+        axes = (*group, edges.ACTION, *(edges.previous(edges.name(edge)) for edge in group))
+        is_closed = all({*step.inputs} <= {*axes} for step in steps)
+        is_dense = not any(isinstance(step.table, Sparse) for step in steps)
+        shape = [self.schedule.sizes[edge] for edge in axes]
+        is_small = self._count(group) <= FEW_COUPLED and math.prod(shape) <= SMALL_JOINT_TABLE
+        if not (is_closed and is_dense and (is_small or len(group) == 1)):
+            return None
+        tables = [
+            Block((step.output, *step.inputs), column_probs(_over_joint_actions(step)))
+            for step in steps
+        ]
+        return jnp.broadcast_to(joint.marginal(tables, axes).values, shape)
+
     def score(
         self, parents: Layer, children: Layer, count: int, context: list[Block], t: Array
     ) -> Array:
         """The undiscounted score of each (action, parent). `t` is one step, or each parent's."""
-        actions, when = jnp.arange(self.problem.num_actions, dtype=jnp.int32), 0 if t.ndim else None
+        total = self.problem.num_actions * count
+        times = jnp.tile(t, self.problem.num_actions) if t.ndim else t
+        rows = self._on_arrival(flatten(children), total, context, times)
+        rows += map(jnp.ravel, self._on_the_way(parents, children, count, context, t))
+        return logs.add_rows(jnp.stack(rows or [jnp.zeros(total)])).reshape(-1, count)
 
-        def parts(rules: list[Rule], blocks: list[Block], t: Array, u: Array) -> list[Array]:
+    def _parts(self, rules: list[Rule], blocks: list[Block], t: Array, u: Array) -> list[Array]:
+        local = terms.Local(blocks, {edges.ACTION: u}, self.schedule.sizes)
+        return terms.parts(rules, local, self.problem.step(t))
+
+    def _on_arrival(self, layer: Layer, count: int, context: list[Block], t: Array) -> list[Array]:
+        """Joints are formed here, since under `vmap` they would lose their vectorised last axis."""
+        now = jax.tree.map(lambda x: pick(jnp.moveaxis(x, 0, -1), jnp.atleast_1d(t), -1), context)
+        arriving, rows = [rule for rule in self.schedule.rules if rule.arrives], []
+        for roots in joint.union([[rule.roots for rule in arriving]]):
+            values = self._joint_on(roots, layer + now, count)
+            score = partial(self._parts, [rule for rule in arriving if rule.roots == roots])
+            each = jax.vmap(score, (-1, 0 if t.ndim else None, None))
+            rows += each([Block(roots, values)], t, jnp.int32(0))
+        return rows
+
+    def _joint_on(self, axes: Axes, layer: Layer, count: int) -> Array:
+        """Each belief's joint on some edges."""
+        sizes = {edge: self.schedule.sizes[edge] for edge in axes}
+        product = jnp.ones((math.prod(sizes.values()), count))
+        for block in layer:
+            if own := [edge for edge in axes if edge in block.axes]:
+                batched = Block((*block.axes, "belief"), block.values)
+                product *= _spread(joint.marginal([batched], [*own, "belief"]), sizes)
+        return product.reshape(*sizes.values(), count)
+
+    def _on_the_way(
+        self, parents: Layer, children: Layer, count: int, context: list[Block], t: Array
+    ) -> list[Array]:
+        rules = [rule for rule in self.schedule.rules if not rule.arrives]
+
+        def score(parent: list[Block], child: list[Block], t: Array, u: Array) -> list[Array]:
             now = jax.tree.map(lambda values: pick(values, t), context)
-            local = terms.Local(blocks + now, {edges.ACTION: u}, self.schedule.sizes)
-            return terms.parts(rules, local, self.problem.step(t))
+            return self._parts(rules, terms.as_previous(parent) + child + now, t, u)
 
-        def on_arrival(child: list[Block], t: Array) -> list[Array]:
-            return parts([r for r in self.schedule.rules if r.arrives], child, t, actions[0])
+        each_parent = jax.vmap(score, (-1, -1, 0 if t.ndim else None, None), axis_size=count)
+        actions = jnp.arange(self.problem.num_actions, dtype=jnp.int32)
+        return jax.vmap(each_parent, (None, -2, None, 0))(parents, children, t, actions)
 
-        def on_the_way(parent: list[Block], child: list[Block], t: Array, u: Array) -> list[Array]:
-            rules = [rule for rule in self.schedule.rules if not rule.arrives]
-            return parts(rules, terms.as_previous(parent) + child, t, u)
 
-        # One long axis vectorises far better than two, so it serves the rules that allow it.
-        arrived = jax.vmap(on_arrival, (-1, when), axis_size=len(actions) * count)(
-            flatten(children), jnp.tile(t, len(actions)) if t.ndim else t
-        )
-        each_parent = jax.vmap(on_the_way, (-1, -1, when, None), axis_size=count)
-        others = jax.vmap(each_parent, (None, -2, None, 0))(parents, children, t, actions)
-        rows = [*arrived, *map(jnp.ravel, others)] or [jnp.zeros(len(actions) * count)]
-        return logs.add_rows(jnp.stack(rows)).reshape(-1, count)
+def _over_joint_actions(step: Transition) -> Table:
+    return step.by_joint_action().table if edges.ACTION in step.inputs else step.table
+
+
+def _spread(block: Block, sizes: dict[str, int]) -> Array:
+    """A row of a block's beliefs for each joint state of more edges."""
+    shape, aligned = tuple(sizes.values()), block.aligned((*sizes, "belief"))
+    states, count = math.prod(shape), aligned.shape[-1]
+    rows = block.values.reshape(-1, count)
+    if len(rows) == states:
+        return rows
+    if len(rows) > FEW_ROWS or states > FEW_SPREAD:
+        return jnp.broadcast_to(aligned, (*shape, count)).reshape(states, count)
+    # XLA does not vectorise a reshaped broadcast, so a matrix product is quicker.
+    numbers = np.broadcast_to(np.arange(len(rows)).reshape(aligned.shape[:-1]), shape).ravel()
+    return jnp.matmul(jax.nn.one_hot(numbers, len(rows)), rows, precision="highest")
 
 
 def flatten(children: Layer) -> Layer:
