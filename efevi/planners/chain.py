@@ -46,10 +46,13 @@ class Chain(Solution):
         return joint.marginal(self.problem.belief, self.states.axes).values.reshape(-1)
 
     @property
+    def has_sure_moves(self) -> Array:
+        return jnp.sum(self.states.moves.probs > 0, 0).max() == 1
+
+    @property
     def is_certain(self) -> Array:
         """Whether each sequence of actions fixes the path of the chain."""
-        branches = jnp.sum(self.states.moves.probs > 0, 0)
-        return (branches.max() == 1) & (jnp.sum(self.start > 0) == 1)
+        return self.has_sure_moves & (jnp.sum(self.start > 0) == 1)
 
     def gains(self, gamma: Array, log_priors: Array) -> Scores:
         """The log-messages that the terms and the prior send at each step."""

@@ -7,6 +7,7 @@ import pytest
 from oracle import Oracle, random_table, random_tables
 
 import efevi
+from comparisons.models import slippery_grid
 from efevi.planners import lattice, problem
 from lexmaze import lexical_model
 
@@ -143,6 +144,17 @@ def test_past_the_width_the_plan_is_close_and_says_so():
         assert plan.efe == pytest.approx(-oracle.score(plan.policy.tolist()), abs=1e-4)
         distances.append(np.abs(plan.action_probs - truth.action_probs).sum() / 2)
     assert np.mean(distances) < 0.02
+
+
+@pytest.mark.parametrize("gamma", [4.0, 16.0])
+def test_a_grid_whose_guide_misleads_is_still_close(gamma):
+    model = slippery_grid(70_104, stay=True)
+    plan, whole = (
+        efevi.plan(model, horizon=8, gamma=gamma, planner=efevi.OpenLoop(width))
+        for width in (256, 5**8)
+    )
+    assert whole.exact and not plan.exact
+    assert np.abs(plan.action_probs - whole.action_probs).sum() / 2 < 0.02
 
 
 def test_vmp_on_random_moves_is_not_exact_but_rescores_its_sequence():

@@ -19,6 +19,8 @@ from efevi.probability.tables import pick
 
 MAX_GUIDE_MOVES = 2**22
 GUIDE_GAMMA = 1e-2
+SOFTENING = 1 / 3
+"""A guide reacts to chance and a sequence cannot, so under chance it acts at this share of γ."""
 
 
 class _Merge(NamedTuple):
@@ -83,7 +85,7 @@ def _merge(
     twin = lattice.first_twins((keys[0].sum(0), keys[1].sum(0)), live)
     promise = guide.promise(candidates, count, t)
     rank = logs.segment_logsumexp(weights, twin, count) + promise
-    choice = lattice.select(twin, live, rank, width)
+    choice = lattice.select(twin, live, rank + guide.luck(count, t), width)
 
     def nearest() -> tuple[Array, Array]:
         # Each block's root has length 1, so this is minus the squared Hellinger distance.
@@ -116,11 +118,18 @@ class _Guide:
         self.problem, self.context = problem, context
         self.gamma = jnp.maximum(problem.gamma, GUIDE_GAMMA)
         self.chain = None
+        self.is_rough: Array | bool = False
         if problem.schedule.num_moves(problem.schedule.chain) <= MAX_GUIDE_MOVES:
-            self.chain = chain_of(problem, problem.schedule.rules, has_goal(problem))[0]
-            self.ahead = self.chain.backward(
-                self.chain.gains(problem.gamma, problem.log_priors)
-            ).ahead
+            self.chain = chain = chain_of(problem, problem.schedule.rules, has_goal(problem))[0]
+            self.is_rough = not chain.wishful and ~chain.has_sure_moves
+            share = jnp.where(self.is_rough, SOFTENING, 1)
+            gains = chain.gains(share * problem.gamma, problem.log_priors)
+            self.ahead = chain.backward(gains).ahead / share
+
+    def luck(self, count: int, t: Array) -> Array:
+        """Noise on the ranks. A rough guide's favourites are all alike, and leave others far off."""
+        draws = lattice.uniforms(jnp.arange(count, dtype=jnp.uint32), t)
+        return jnp.where(self.is_rough, -jnp.log(draws), 0)
 
     def promise(self, beliefs: Layer, count: int, t: Array) -> Array:
         """The log-message to each belief that step `t` starts from."""
