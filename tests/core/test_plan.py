@@ -9,7 +9,7 @@ import pytest
 from oracle import random_tables
 
 import efevi
-from efevi.planners.answers import summarise
+from efevi.planners import answers
 from lexmaze import lexical_model
 
 
@@ -81,7 +81,7 @@ def test_novelty_needs_counts():
 
 
 @pytest.mark.parametrize("planner", [None, efevi.VMP(), efevi.ClosedLoop(8, rounds=1)])
-def test_new_values_compile_nothing(planner):
+def test_new_values_compile_nothing(planner, monkeypatch):
     def run(seed):
         model = efevi.Model(**random_tables(seed, zeros=0.1))
         efevi.plan(
@@ -94,10 +94,9 @@ def test_new_values_compile_nothing(planner):
         )
 
     run(0)
-    compiled = summarise._cache_size()
+    monkeypatch.setattr(answers, "solve", lambda *_: pytest.fail("The plan was traced again."))
     run(1)
     run(2)
-    assert summarise._cache_size() == compiled
 
 
 def test_the_program_does_not_grow_with_the_horizon():

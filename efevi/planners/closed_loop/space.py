@@ -157,7 +157,7 @@ class Space:
         With `slopes`, the loop has a fixed length, which gradients need but which compiles slower.
         """
         width, size = len(jax.tree.leaves(nodes)[0]), self.nodes_per_chunk
-        if width <= size:
+        if width <= max(NODES_PER_CHUNK):
             return jax.vmap(function)(nodes)
 
         @jax.jit  # So that finding the shapes and running share one trace.
@@ -167,17 +167,18 @@ class Space:
 
         def fill(number: Array, results: Any) -> Any:
             first = jnp.int32(jnp.minimum(number * size, width - size))  # The last may overlap.
-            part = unless(first >= count, chunk, first) if slopes else chunk(first)
-            return jax.tree.map(
-                partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0), results, part
-            )
+            write = partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+            return jax.tree.map(write, results, chunk(first))
+
+        def fill_if_live(number: Array, results: Any) -> Any:
+            return lax.cond(number * size < count, fill, lambda _, same: same, number, results)
 
         zero = jnp.int32(0)
         blank = jax.tree.map(
             lambda x: jnp.zeros((width, *x.shape[1:]), x.dtype), chunk.eval_shape(zero)
         )
         chunks = ((np.int32(width) if slopes else count) + size - 1) // size
-        return lax.fori_loop(np.int32(0), chunks, fill, blank)
+        return lax.fori_loop(np.int32(0), chunks, fill_if_live if slopes else fill, blank)
 
 
 def _like(joint_table: Sparse, parts: Iterable[Conditional]) -> Table:
