@@ -80,7 +80,9 @@ class Beliefs:
         driven = {e: t.by_joint_action() for e, t in steps.items() if edges.ACTION in t.inputs}
 
         def child(driven: dict[str, joint.Conditional], parent: list[Block]) -> Block:
-            return joint.predict(steps | driven, parent + context, [group])[0]
+            # The tables that no action selects go first, and so run once for all actions.
+            order = tuple(sorted(group, key=driven.__contains__))
+            return joint.marginal(joint.predict(steps | driven, parent + context, [order]), group)
 
         each_parent = jax.vmap(child, (None, -1), -1, axis_size=count)
         return jax.vmap(each_parent, (-1, None), -2, axis_size=self.problem.num_actions)(
@@ -131,11 +133,15 @@ class Beliefs:
     def _joint_on(self, axes: Axes, layer: Layer, count: int) -> Array:
         """Each belief's joint on some edges."""
         sizes = {edge: self.schedule.sizes[edge] for edge in axes}
+        batched = [Block((*block.axes, "belief"), block.values) for block in layer]
+        read = sorted(
+            (block for block in batched if {*block.axes} & {*axes}), key=lambda b: b.values.size
+        )
         product = jnp.ones((math.prod(sizes.values()), count))
-        for block in layer:
-            if own := [edge for edge in axes if edge in block.axes]:
-                batched = Block((*block.axes, "belief"), block.values)
-                product *= _spread(joint.marginal([batched], [*own, "belief"]), sizes)
+        # Spreading is the slow part, so the smaller blocks are first multiplied into one.
+        for blocks in filter(None, (read[:-1], read[-1:])):
+            own = [edge for edge in axes if any(edge in block.axes for block in blocks)]
+            product *= _spread(joint.marginal(blocks, [*own, "belief"]), sizes)
         return product.reshape(*sizes.values(), count)
 
     def _on_the_way(

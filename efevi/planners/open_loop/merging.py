@@ -127,7 +127,7 @@ class _Guide:
             self.ahead = chain.backward(gains).ahead / share
 
     def luck(self, count: int, t: Array) -> Array:
-        """Noise on the ranks. A rough guide's favourites are all alike, and leave others far off."""
+        """Noise on the ranks, since a rough guide's favourites are alike, and far from others."""
         draws = lattice.uniforms(jnp.arange(count, dtype=jnp.uint32), t)
         return jnp.where(self.is_rough, -jnp.log(draws), 0)
 
