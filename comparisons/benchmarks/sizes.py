@@ -55,7 +55,7 @@ def shaped_models() -> Iterator[tuple[str, efevi.Model, int]]:
 
 
 def mixed_models() -> Iterator[tuple[str, efevi.Model, tuple[int, int]]]:
-    """Shapes that nothing was tuned to, each with a short and a longer horizon."""
+    """Models that vary in several sizes at once, each with a short and a longer horizon."""
     coupled = random_model(SEED, (9, 3, 2), (7, 3), (5, 1, 1), B_dependencies=[[0, 1], [1, 2], [2]])
     yield "3 coupled factors", coupled, (4, 6)
     yield "2 controls", random_model(SEED, (11, 5), (9, 2, 4), (2, 5)), (3, 5)
@@ -66,6 +66,8 @@ def mixed_models() -> Iterator[tuple[str, efevi.Model, tuple[int, int]]]:
     )
     yield "17 modalities", random_model(SEED, (20, 2), range(2, 19), (4, 1)), (4, 7)
     yield "200 states, 30 outcomes", random_model(SEED, (200,), (30,), (7,)), (2, 4)
+    yield "1,000 states, 50 outcomes", random_model(SEED, (1000,), (50,)), (1, 2)
+    yield "2 factors of 30 states", random_model(SEED, (30, 30), (30, 8), (5, 1)), (1, 4)
 
 
 def shapes() -> list[Timing]:

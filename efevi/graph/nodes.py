@@ -172,5 +172,7 @@ class Transition(Conditional):
 
     def by_joint_action(self) -> Conditional:
         """The tables of all joint actions, stacked on a last axis for `vmap`."""
-        table = rearrange(self.table, lambda part: pick(part, jnp.asarray(self.columns), -1))
+        table = self.table
+        if self.columns.tolist() != list(range(table.shape[-1])):  # Else it would be only a copy.
+            table = rearrange(table, lambda part: pick(part, jnp.asarray(self.columns), -1))
         return Conditional(self.output, self.inputs[:-1], table)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from efevi.probability import logs
-from efevi.probability.tables import Sparse, Table, pick, rearrange
+from efevi.probability.tables import Sparse, Table, column_probs, pick, rearrange
 from efevi.pytree import Record, static
 
 Axes = tuple[Any, ...]
@@ -124,6 +124,9 @@ def push_all(
 
 def pull(step: Conditional, message: Block) -> Block:
     """Average a log-message over the output of a conditional, leaving one on its inputs."""
+    is_large = not isinstance(step.table, Sparse) and step.table.size > logs.SMALL_TABLE
+    if is_large and message.axes == (step.output,):
+        return Block(step.inputs, logs.expect_table(column_probs(step.table), message.values))
     axes = union([[step.output], step.inputs, message.axes])
     values = message.aligned(axes)
     table = rearrange(step.table, lambda part: Block(axes[: part.ndim], part).aligned(axes))

@@ -73,9 +73,9 @@ def expect(probs: Array, logs: Array, axis: Axis = None) -> Array:
 
 
 def expect_table(probs: Array, logs: Array) -> Array:
-    """`expect` over all axes, as a matrix product: quicker when many `probs` share `logs`."""
+    """`expect` over the axes that `logs` has, as a matrix product: quicker for many `probs`."""
     rows = jnp.stack([finite(logs), logs == -jnp.inf])
-    total, risk = jnp.tensordot(rows, probs, probs.ndim, precision="highest")
+    total, risk = jnp.tensordot(rows, probs, logs.ndim, precision="highest")
     return jnp.where(risk > 0, -jnp.inf, total)
 
 
@@ -110,7 +110,7 @@ def log_matmul(table: Array, logs: Array) -> Array:
         largest = peak(terms, 0)
         return log(add_rows(jnp.exp(terms - largest))) + largest[0]
 
-    if table.size <= SMALL_TABLE:
+    if table.size * max(1, logs.shape[-1] // 4) <= SMALL_TABLE:
         return term_by_term()
     shift = peak(logs, 1)
     # Lifted, every weight is 0 or at least 1, so its product with a table entry is safe.

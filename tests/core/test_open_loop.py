@@ -94,10 +94,10 @@ def test_bans_hold_at_any_precision(planner, gamma):
     assert not {3, 4} & set(plan.policy.tolist())
 
 
-@pytest.mark.parametrize("drivers", [None, [[0], [0]], [[0, 1], [1]]])
+@pytest.mark.parametrize("drivers", [None, [[0], [0]], [[0, 1], [1]], [[1, 0], [1]]])
 def test_several_and_shared_controls(drivers):
     rng = np.random.default_rng(0)
-    axes = {None: [(2,), (3,)], 1: [(2,), (2,)], 2: [(2, 3), (3,)]}[drivers and len(drivers[0])]
+    axes = [[(2, 3)[control] for control in own] for own in drivers or [[0], [1]]]
     model = efevi.Model(
         [random_table(rng, (3, 3, 2))],
         [random_table(rng, (n, n, *shape)) for n, shape in zip((3, 2), axes, strict=True)],
@@ -105,6 +105,30 @@ def test_several_and_shared_controls(drivers):
         B_action_dependencies=drivers,
     )
     assert_matches(efevi.plan(model, horizon=3, gamma=8.0), Oracle(model).enumerate(3, 8.0))
+
+
+@pytest.mark.parametrize("horizon", [1, 2])
+def test_a_large_sensor_with_a_banned_outcome(horizon):
+    rng = np.random.default_rng(1)
+    B, A, C = random_table(rng, (90, 90, 3), 0.99), random_table(rng, (60, 90), 0.9), rng.random(60)
+    start = np.eye(90)[0]
+    reached = A @ B[:, 0] > 0
+    C[np.argmax(reached[:, 0] & ~reached[:, 1] & ~reached[:, 2])] = -np.inf
+    model = efevi.Model([A], [B], [C], [start])
+    plan = efevi.plan(model, horizon=horizon)
+    assert plan.action_probs[0] == 0
+    assert_matches(plan, Oracle(model).enumerate(horizon, 1.0))
+
+
+@pytest.mark.parametrize("horizon", [1, 3])
+def test_one_sensor_on_four_factors_of_which_the_second_is_controlled(horizon):
+    rng, sizes = np.random.default_rng(2), (3, 12, 2, 2)
+    B = [random_table(rng, (n, n, 3 if n == 12 else 1)) for n in sizes]
+    model = efevi.Model([random_table(rng, (4, *sizes))], B, [rng.normal(size=4)])
+    oracle = Oracle(model)
+    assert_matches(efevi.plan(model, horizon=horizon), oracle.enumerate(horizon, 1.0))
+    truth = oracle.enumerate(horizon, 1.0, joint=oracle.filter(oracle.D, [1])[0])
+    assert_matches(efevi.plan(model, efevi.update(model, None, [1]), horizon=horizon), truth)
 
 
 def test_factors_set_by_one_coin_are_predicted_jointly():

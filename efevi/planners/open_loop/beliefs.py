@@ -21,7 +21,7 @@ Layer = list[Block]
 """Beliefs run along the last axis of each block, where vector units can use them."""
 FEW_COUPLED, SMALL_JOINT_TABLE = 128, 2**20
 """Coupled factors are predicted as one if their joint states and joint table are no larger."""
-FEW_ROWS, FEW_SPREAD = 64, 4096
+FEW_ROWS, FEW_SPREAD, FEW_BELIEFS = 64, 4096, 16
 
 
 class Beliefs:
@@ -69,6 +69,8 @@ class Beliefs:
             table = self._joint_table(block.axes)
             if table is None:
                 return self._by_factor(block.axes, terms.as_previous(parents), count, before)
+            if self.problem.horizon == 1 and table.ndim == 3 and table.shape[1] <= FEW_BELIEFS:
+                return Block(block.axes, _in_stored_order(table, block.values))
             values = jnp.tensordot(table, block.values, len(block.axes), precision="highest")
             return Block(block.axes, values)
 
@@ -162,6 +164,12 @@ def _over_joint_actions(step: Transition) -> Table:
     return step.by_joint_action().table if edges.ACTION in step.inputs else step.table
 
 
+def _in_stored_order(table: Array, parents: Array) -> Array:
+    """Predict one factor without transposing its table, which takes longer than a single step."""
+    by_action = parents[:, None, None] * jnp.eye(table.shape[1])[..., None]
+    return jnp.tensordot(table.swapaxes(1, 2), by_action, 2, precision="highest")
+
+
 def _spread(block: Block, sizes: dict[str, int]) -> Array:
     """A row of a block's beliefs for each joint state of more edges."""
     shape, aligned = tuple(sizes.values()), block.aligned((*sizes, "belief"))
@@ -169,7 +177,7 @@ def _spread(block: Block, sizes: dict[str, int]) -> Array:
     rows = block.values.reshape(-1, count)
     if len(rows) == states:
         return rows
-    if len(rows) > FEW_ROWS or states > FEW_SPREAD:
+    if len(rows) > FEW_ROWS or states > FEW_SPREAD or count <= FEW_BELIEFS:
         return jnp.broadcast_to(aligned, (*shape, count)).reshape(states, count)
     # XLA does not vectorise a reshaped broadcast, so a matrix product is quicker.
     numbers = np.broadcast_to(np.arange(len(rows)).reshape(aligned.shape[:-1]), shape).ravel()
