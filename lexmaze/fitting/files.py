@@ -147,6 +147,8 @@ def _identified(
     names = {label(row["participant"].text) for row in rows.values() if "participant" in row}
     if "participant" not in sources:
         names = {Path(sheet.name).stem}
+    else:
+        _check_not_initials(sheet, sources["participant"], rows)
     for number, row in _numbered(sheet, sources, rows):
         place = next(iter(row.values())).row
         if "participant" not in row and len(names) != 1:
@@ -156,6 +158,18 @@ def _identified(
         participant = label(row["participant"].text) if "participant" in row else min(names)
         block = label(row["block"].text) if "block" in row else "1"
         yield (participant, block, number), row
+
+
+def _check_not_initials(sheet: Sheet, source: Source, rows: Rows) -> None:
+    """Where choices carry their participant's name, those under NA may be another person's."""
+    choices = [place for place, row in rows.items() if "asked" in row]
+    unnamed = [place for place in choices if "participant" not in rows[place]]
+    if len(choices) - len(unnamed) > 1:
+        for place in unnamed:
+            if text := sheet.rows[place][source.column]:
+                Cell(text, sheet, place, source.column).refuse(
+                    f"{text!r} means no value. If it is a participant's name, change it."
+                )
 
 
 def _numbered(

@@ -146,6 +146,16 @@ def test_one_participants_named_blocks_leave_anothers_in_numeric_order(read):
     assert read("\n".join(rows))["block"].tolist() == ["1", "2", "warm-up", "main"]
 
 
+def test_a_participant_called_na_is_not_merged_into_another(read):
+    def trials_of(*names):
+        rows = [f"{who},{trial},0,,1,1" for trial, who in enumerate(names)]
+        return read("\n".join(["participant,trial,asked,hint,response,intended", *rows]))
+
+    with pytest.raises(ValueError, match=r"row 4, column 'participant'.*'NA' means no value"):
+        trials_of("JB", "JB", "NA", "NA")
+    assert trials_of("JB", "NA", "NA")["participant"].tolist() == ["JB"] * 3
+
+
 def test_a_file_that_is_too_large_is_refused_unread(tmp_path):
     with (tmp_path / "p.csv").open("wb") as file:
         file.truncate(500_000_001)
