@@ -110,6 +110,7 @@ def log_matmul(table: Array, logs: Array) -> Array:
         largest = peak(terms, 0)
         return log(add_rows(jnp.exp(terms - largest))) + largest[0]
 
+    # Each column of logs repeats the exponentials, and a few of them are still cheap.
     if table.size * max(1, logs.shape[-1] // 4) <= SMALL_TABLE:
         return term_by_term()
     shift = peak(logs, 1)

@@ -15,6 +15,7 @@ import pandas as pd
 
 MISSING = frozenset({"", "None", "null", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL"})
 MAX_FILE_BYTES = 500_000_000
+MAX_LINES = 2_500_000
 _DELIMITERS = ",;\t"
 _HEADER_WITHIN = 30
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069\ufeff]")
@@ -116,6 +117,8 @@ def read_sheet(
         name, text = "The table", source.to_csv(index=False)
     else:
         name, text = str(source), _read_text(Path(source), encoding)
+    if (lines := text.count("\n")) > MAX_LINES:
+        raise ValueError(f"{name} has {lines:,} lines, past the limit of {MAX_LINES:,}. Split it.")
     rows = _split(name, text, _delimiter(text, is_known))
     if not any(map(any, rows)):
         raise ValueError(f"{name} is empty.")

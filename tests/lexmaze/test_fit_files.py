@@ -163,6 +163,11 @@ def test_a_file_that_is_too_large_is_refused_unread(tmp_path):
         read_trials(tmp_path)
 
 
+def test_a_file_of_too_many_short_lines_is_refused_unparsed(read):
+    with pytest.raises(ValueError, match="2,500,001 lines, past the limit"):
+        read("asked\n" + "0\n" * 2_500_000)
+
+
 def test_another_encoding_is_read_when_named(read, tmp_path):
     pd.testing.assert_frame_equal(read(CLEAN, encoding="utf-16", name="u.csv"), read(CLEAN))
     with pytest.raises(ValueError, match=r"u\.csv is not utf-8 text.*--encoding"):

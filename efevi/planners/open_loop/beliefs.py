@@ -21,7 +21,8 @@ Layer = list[Block]
 """Beliefs run along the last axis of each block, where vector units can use them."""
 FEW_COUPLED, SMALL_JOINT_TABLE = 128, 2**20
 """Coupled factors are predicted as one if their joint states and joint table are no larger."""
-FEW_ROWS, FEW_SPREAD, FEW_BELIEFS = 64, 4096, 16
+FEW_ROWS, FEW_SPREAD = 64, 4096
+FEW_BELIEFS, FEW_ACTIONS = 16, 16
 
 
 class Beliefs:
@@ -69,7 +70,7 @@ class Beliefs:
             table = self._joint_table(block.axes)
             if table is None:
                 return self._by_factor(block.axes, terms.as_previous(parents), count, before)
-            if self.problem.horizon == 1 and table.ndim == 3 and table.shape[1] <= FEW_BELIEFS:
+            if self.problem.horizon == 1 and table.ndim == 3 and table.shape[1] <= FEW_ACTIONS:
                 return Block(block.axes, _in_stored_order(table, block.values))
             values = jnp.tensordot(table, block.values, len(block.axes), precision="highest")
             return Block(block.axes, values)
