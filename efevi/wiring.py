@@ -13,7 +13,7 @@ from efevi.graph import edges, forney, nodes
 from efevi.graph.nodes import Node
 from efevi.model.model import Model
 from efevi.probability import logs
-from efevi.probability.tables import Sparse, column_entropies, pick, rearrange
+from efevi.probability.tables import Sparse, column_entropies, rearrange
 
 Form = Literal["state", "outcome", "contingent"]
 
@@ -167,8 +167,8 @@ def _novelty(
             continue
         table = node.table.to_dense() if isinstance(node.table, Sparse) else node.table
         gain = _information_gain(counts).reshape(table.shape)
-        if isinstance(node, nodes.Transition) and edges.ACTION in node.inputs:
-            table, gain = (pick(part, jnp.asarray(node.columns), -1) for part in (table, gain))
+        if isinstance(node, nodes.Transition):
+            table, gain = node.per_action(table), node.per_action(gain)
         name = f"Novelty({node.output})"
         made.append(nodes.Novelty(table, gain, reads=node.inputs, weight=weight, name=name))
     if not made:

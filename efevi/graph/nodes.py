@@ -172,7 +172,10 @@ class Transition(Conditional):
 
     def by_joint_action(self) -> Conditional:
         """The tables of all joint actions, stacked on a last axis for `vmap`."""
-        table = self.table
-        if self.columns.tolist() != list(range(table.shape[-1])):  # Else it would be only a copy.
-            table = rearrange(table, lambda part: pick(part, jnp.asarray(self.columns), -1))
-        return Conditional(self.output, self.inputs[:-1], table)
+        return Conditional(self.output, self.inputs[:-1], rearrange(self.table, self.per_action))
+
+    def per_action(self, array: Array) -> Array:
+        """An array laid out like the table, with a column for each joint action."""
+        if ACTION not in self.inputs or self.columns.tolist() == list(range(array.shape[-1])):
+            return array  # Picking would only copy it.
+        return pick(array, jnp.asarray(self.columns), -1)

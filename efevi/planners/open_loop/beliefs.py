@@ -10,12 +10,11 @@ import numpy as np
 from jax import Array
 
 from efevi.graph import edges, terms
-from efevi.graph.nodes import Transition
 from efevi.graph.schedule import Rule
 from efevi.planners.problem import Problem
 from efevi.probability import joint, logs
 from efevi.probability.joint import Axes, Block
-from efevi.probability.tables import Sparse, Table, column_probs, pick
+from efevi.probability.tables import Sparse, column_probs, pick
 
 Layer = list[Block]
 """Beliefs run along the last axis of each block, where vector units can use them."""
@@ -103,7 +102,7 @@ class Beliefs:
         if not (is_closed and is_dense and (is_small or len(group) == 1)):
             return None
         tables = [
-            Block((step.output, *step.inputs), column_probs(_over_joint_actions(step)))
+            Block((step.output, *step.inputs), step.per_action(column_probs(step.table)))
             for step in steps
         ]
         return jnp.broadcast_to(joint.marginal(tables, axes).values, shape)
@@ -159,10 +158,6 @@ class Beliefs:
         each_parent = jax.vmap(score, (-1, -1, 0 if t.ndim else None, None), axis_size=count)
         actions = jnp.arange(self.problem.num_actions, dtype=jnp.int32)
         return jax.vmap(each_parent, (None, -2, None, 0))(parents, children, t, actions)
-
-
-def _over_joint_actions(step: Transition) -> Table:
-    return step.by_joint_action().table if edges.ACTION in step.inputs else step.table
 
 
 def _in_stored_order(table: Array, parents: Array) -> Array:
