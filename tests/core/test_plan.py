@@ -9,7 +9,7 @@ import pytest
 from oracle import random_tables
 
 import efevi
-from efevi.planners import answers
+from efevi.planners.answers import summarise
 from lexmaze import lexical_model
 
 
@@ -81,7 +81,7 @@ def test_novelty_needs_counts():
 
 
 @pytest.mark.parametrize("planner", [None, efevi.VMP(), efevi.ClosedLoop(8, rounds=1)])
-def test_new_values_compile_nothing(planner, monkeypatch):
+def test_new_values_compile_nothing(planner):
     def run(seed):
         model = efevi.Model(**random_tables(seed, zeros=0.1))
         efevi.plan(
@@ -94,9 +94,10 @@ def test_new_values_compile_nothing(planner, monkeypatch):
         )
 
     run(0)
-    monkeypatch.setattr(answers, "solve", lambda *_: pytest.fail("The plan was traced again."))
+    compiled = summarise._cache_size()
     run(1)
     run(2)
+    assert summarise._cache_size() == compiled
 
 
 def test_the_program_does_not_grow_with_the_horizon():
