@@ -1,13 +1,15 @@
 """The iterative scheme, whose epistemic nodes read the posterior of the iteration before."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+from jax.scipy.sparse.linalg import gmres
 
 from efevi.graph import edges, sweep, terms
 from efevi.graph.schedule import Rule
@@ -18,6 +20,17 @@ from efevi.probability import joint, logs
 from efevi.probability.joint import Block
 from efevi.probability.tables import pick
 
+FEWEST_PLAIN, MOST_PLAIN = 4, 32
+"""The bounds on the undamped iterations that come before Broyden's method."""
+SECANTS = 40
+"""How many rank-one updates make up the estimate of the Jacobian."""
+SECANT_DECAY = 0.97
+"""The share of each update that is kept per iteration, since the Jacobian drifts."""
+LONGEST_STEP = 0.15
+"""The most that a score moves in one step, as a share of the largest score."""
+FAR_RESIDUAL = 0.02
+"""The residual, as a share of the largest score, from which steps are fully damped."""
+
 
 class _Iterate(NamedTuple):
     sent: Scores
@@ -26,8 +39,18 @@ class _Iterate(NamedTuple):
     """Those that the next sweep will use."""
     ahead: Array
     marginals: Array
+    free_energy: Array
     residual: Array
     number: Array
+
+
+class _Jacobian(NamedTuple):
+    """An estimate Σ_k outputs[k] inputs[k]ᵀ of how fresh scores depend on those sent."""
+
+    outputs: Array
+    """Shape (SECANTS, scores), newest first."""
+    inputs: Array
+    """Unit vectors, of the same shape."""
 
 
 @dataclasses.dataclass
@@ -52,15 +75,21 @@ def iterate(
     staggered: bool,
     iterations: int,
     tolerance: float,
-    damping: float,
+    damping: float | None,
 ) -> Iterated:
-    """Alternate sweeps with new epistemic messages, from flat ones, until nothing changes."""
-    problem = chain.problem
+    """Alternate sweeps with new epistemic messages, from flat ones, until nothing changes.
+
+    If F(x) are the scores that follow from a sweep with the scores x, each iteration sets
+    x ← (1 − damping) F(x) + damping x. With a damping of None, it sets x ← F(x) for as long as that
+    halves the residual max |F(x) − x|, and then changes to Broyden's method.
+    """
+    problem, kept = chain.problem, damping or 0.0
+    adaptive = damping is None and iterations > FEWEST_PLAIN
 
     def scored(extra: Scores) -> Chain:
         return dataclasses.replace(chain, scores=jax.tree.map(jnp.add, chain.scores, extra))
 
-    def improve(old: _Iterate, _: Array) -> tuple[_Iterate, Array]:
+    def improve(old: _Iterate) -> _Iterate:
         current = scored(old.due)
         gains = current.gains(problem.gamma, problem.log_priors)
         if staggered:
@@ -75,27 +104,136 @@ def iterate(
         )
         fresh = _epistemic_scores(current, context, epistemic, before, gains, used)
         change = _distance((fresh, ahead), (old.due, used))
-        due = jax.tree.map(lambda new, last: (1 - damping) * new + damping * last, fresh, old.due)
+        due = jax.tree.map(lambda new, last: (1 - kept) * new + kept * last, fresh, old.due)
         marginals = (
             logs.softmax(on_actions, 1) if chain.wishful else _soft_marginals(current, values)
         )
         first = sweep.sum_over_actions(values[0])
         free_energy = -logs.logsumexp(on_actions[0]) - offset + logs.peak(first)[0]
-        return _Iterate(old.due, due, ahead, marginals, change, old.number + 1), free_energy
+        return _Iterate(old.due, due, ahead, marginals, free_energy, change, old.number + 1)
 
     def one_iteration(carry: tuple[_Iterate, Array], _: None) -> tuple[Any, Array]:
-        carry = lax.cond(carry[0].residual > tolerance, improve, lambda *same: same, *carry)
-        return carry, carry[1]
+        old, goes_on = carry
+        new = lax.cond(goes_on, improve, lambda same: same, old)
+        goes_on &= new.residual > tolerance
+        if adaptive:
+            goes_on &= (new.number < FEWEST_PLAIN) | (new.residual < old.residual / 2)
+        return (new, goes_on), new.free_energy
 
     shapes = jax.eval_shape(lambda: _flat_scores(chain, context, epistemic))
     flat = jax.tree.map(lambda like: jnp.zeros(like.shape), shapes)
     ahead, marginals = jnp.zeros_like(flat[1]), jnp.zeros((problem.horizon, problem.num_actions))
-    start = _Iterate(flat, flat, ahead, marginals, jnp.array(jnp.inf, float), jnp.int32(0))
-    (last, _), energies = lax.scan(one_iteration, (start, jnp.zeros(())), length=iterations)
+    residual = jnp.array(jnp.inf, float)
+    start = _Iterate(flat, flat, ahead, marginals, jnp.zeros(()), residual, jnp.int32(0))
+    length = min(iterations, MOST_PLAIN) if adaptive else iterations
+    (last, _), energies = lax.scan(one_iteration, (start, jnp.array(True)), length=length)
+    if adaptive:
+        # Only a context lets the scores on states change after the first iteration.
+        parts = 2 if context else 1
+        problem.reserve(
+            f"VMP's adaptive damping at horizon {problem.horizon:,}",
+            4 * SECANTS * sum(part.size for part in flat[:parts]),
+            "Lower the horizon, give VMP a fixed damping, or raise memory_limit.",
+        )
+        last, energies = lax.cond(
+            (last.residual > tolerance) & (last.number < iterations),
+            partial(_accelerate, improve, parts, tolerance),
+            lambda *same: same,
+            last,
+            jnp.pad(energies, (0, iterations - length), mode="edge"),
+        )
     report = Report(False, iterations=last.number, residual=last.residual, free_energy=energies)
     return Iterated(
         problem, report, chain.states, scored(last.sent).scores, chain.wishful, last.marginals
     )
+
+
+def _accelerate(
+    improve: Callable[[_Iterate], _Iterate],
+    parts: int,
+    tolerance: float,
+    start: _Iterate,
+    energies: Array,
+) -> tuple[_Iterate, Array]:
+    """Go on from `start` by Broyden's method, on the first `parts` arrays of the scores.
+
+    `energies` has a place for each iteration allowed. The derivatives of Broyden's iterates need
+    not converge when the iterates do, so the result gets the derivative of the fixed point.
+    """
+    unravel = ravel_pytree(start.due[:parts])[1]
+
+    def vector(scores: Scores) -> Array:
+        return ravel_pytree(scores[:parts])[0]
+
+    def as_scores(x: Array) -> Scores:
+        return unravel(x) + start.due[parts:]
+
+    def sweep_with(x: Array, old: _Iterate) -> _Iterate:
+        return improve(old._replace(due=as_scores(x)))
+
+    def goes_on(carry: tuple[_Iterate, _Jacobian, Array]) -> Array:
+        return (carry[0].residual > tolerance) & (carry[0].number < len(energies))
+
+    def one_iteration(carry: tuple[_Iterate, _Jacobian, Array]) -> tuple[Any, ...]:
+        old, jacobian, history = carry
+        x, fresh = vector(old.sent), vector(old.due)
+        step = _broyden_step(jacobian, x, fresh)
+        new = sweep_with(x + step, old)
+        jacobian = _with_secant(jacobian, vector(new.sent) - x, vector(new.due) - fresh)
+        history = jnp.where(jnp.arange(len(history)) < old.number, history, new.free_energy)
+        return lax.stop_gradient((new, jacobian, history))
+
+    def answer(of: _Iterate, scores: Scores) -> tuple[Array, Array, Array]:
+        return vector(scores), of.marginals, of.free_energy
+
+    def change(guess: tuple[Array, Array, Array]) -> Any:
+        new = sweep_with(guess[0], start)
+        return jax.tree.map(jnp.subtract, answer(new, new.due), guess)
+
+    nothing = jnp.zeros((SECANTS, len(vector(start.due))))
+    carry = lax.stop_gradient((start, _Jacobian(nothing, nothing), energies))
+    last, _, history = lax.stop_gradient(lax.while_loop(goes_on, one_iteration, carry))
+    x, marginals, energy = lax.custom_root(
+        change, answer(last, last.sent), lambda _, found: found, _solve_linear
+    )
+    history = jnp.where(jnp.arange(len(history)) < last.number - 1, history, energy)
+    return last._replace(sent=as_scores(x), marginals=marginals), history
+
+
+def _broyden_step(jacobian: _Jacobian, x: Array, fresh: Array) -> Array:
+    """The step d that solves ((1 + σ) I − J) d = F(x) − x, cut to `LONGEST_STEP`.
+
+    Far from a fixed point σ = 1, which is a damping of a half in directions that J knows nothing
+    of. Near one, σ falls to 0 with the residual, which leaves Newton's step.
+    """
+    outputs, inputs = jacobian
+    change, scale = fresh - x, jnp.max(jnp.maximum(jnp.abs(x), jnp.abs(fresh)))
+    dot = partial(jnp.dot, precision="highest")
+    diagonal = 1 + jnp.minimum(1, jnp.max(jnp.abs(change)) / (FAR_RESIDUAL * scale))
+    # By the Woodbury identity, the system has only one unknown for each secant.
+    system = diagonal * jnp.eye(SECANTS) - dot(inputs, outputs.T)
+    step = (change + dot(jnp.linalg.solve(system, dot(inputs, change)), outputs)) / diagonal
+    step = jnp.where(jnp.isfinite(step).all(), step, change / 2)  # The system can be singular.
+    return step * jnp.minimum(1, LONGEST_STEP * scale / logs.nonzero(jnp.max(jnp.abs(step))))
+
+
+def _with_secant(jacobian: _Jacobian, step: Array, effect: Array) -> _Jacobian:
+    """Broyden's update J ← J + (ΔF − J d) dᵀ / dᵀd, after which J maps the step d to its effect."""
+    outputs, inputs = SECANT_DECAY * jacobian.outputs[:-1], jacobian.inputs[:-1]
+    dot = partial(jnp.dot, precision="highest")
+    surprise = effect - dot(dot(inputs, step), outputs)
+    length = logs.nonzero(jnp.linalg.norm(step))
+    return _Jacobian(jnp.vstack([surprise / length, outputs]), jnp.vstack([step / length, inputs]))
+
+
+def _solve_linear(linear: Callable[[Any], Any], target: Any) -> Any:
+    """Solve linear(v) = target without forming a matrix, in a way that JAX can transpose."""
+
+    def solve(apply: Callable[[Any], Any], b: Any) -> Any:
+        tolerance = logs.rounding(b[0])
+        return gmres(apply, b, tol=tolerance, restart=60, maxiter=5, solve_method="incremental")[0]
+
+    return lax.custom_linear_solve(linear, target, solve, solve)
 
 
 def _one_slice_back(chain: Chain, gains: Scores, stale: Array) -> tuple[Array, Array]:
@@ -173,6 +311,9 @@ def _epistemic_scores(
 
     def at(t: Array, *messages: Any) -> Array:
         given_action = logs.softmax(arcs(*messages), (0, 1))
+        # Conditioning on a state this unlikely adds nothing to a score, and overflows its gradient.
+        negligible = jnp.finfo(given_action.dtype).eps ** 2
+        given_action = jnp.where(given_action > negligible, given_action, 0)
         scores = jax.vmap(partial(_transition_term, chain, around, t), (2, 0))(
             given_action, jnp.arange(problem.num_actions)
         )

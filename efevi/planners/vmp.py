@@ -19,6 +19,7 @@ from efevi.probability.tables import pick
 from efevi.wiring import Form, default_form
 
 DEFAULT_ITERATIONS = 100
+ADAPTIVE_ITERATIONS = 500
 LONG_HORIZON = 32
 
 
@@ -37,25 +38,28 @@ class VMP(Planner):
     schedule : "sweep" or "staggered"
         Whether backward messages cross the whole horizon in each iteration, or one slice of it.
     iterations : int, optional
-        The most iterations. By default 100, plus the horizon if staggered.
+        The most iterations. By default 500 where the damping adapts. Elsewhere 100, plus the
+        horizon if staggered.
     tolerance : float
         Stop when no log-message changes by more than this.
-    damping : float
-        The share of its old value that an epistemic message keeps at each iteration.
+    damping : float, optional
+        The share of its old value that an epistemic message keeps at each iteration. By default
+        it adapts: there is none while each iteration halves the residual, and after that the
+        steps come from Broyden's method. The staggered schedule does not adapt, and has none.
     """
 
     form: Literal["state", "outcome"] | None = None
     schedule: Literal["sweep", "staggered"] = "sweep"
     iterations: int | None = None
     tolerance: float = 1e-5
-    damping: float = 0.0
+    damping: float | None = None
 
     def __post_init__(self) -> None:
         check_option("form", self.form, (None, "state", "outcome"))
         check_option("schedule", self.schedule, ("sweep", "staggered"))
         if self.iterations is not None:
             self.__dict__["iterations"] = whole_number("iterations", self.iterations)
-        if not 0 <= self.damping < 1:
+        if self.damping is not None and not 0 <= self.damping < 1:
             raise ValueError(f"damping must be at least 0 and below 1, not {self.damping!r}.")
         if not self.tolerance >= 0:
             raise ValueError(f"tolerance must be at least 0, not {self.tolerance!r}.")
@@ -86,14 +90,17 @@ class VMP(Planner):
         if problem.horizon > LONG_HORIZON:
             chain = _without_unreachable_states(chain)
         if form == "state" or staggered:
+            # A staggered iteration also reads old backward messages, which would spoil a secant.
+            adapts = self.damping is None and bool(iterated) and not staggered
+            most = ADAPTIVE_ITERATIONS if adapts else DEFAULT_ITERATIONS
             return iterate(
                 chain,
                 context,
                 iterated,
                 staggered=staggered,
-                iterations=self.iterations or DEFAULT_ITERATIONS + staggered * problem.horizon,
+                iterations=self.iterations or most + staggered * problem.horizon,
                 tolerance=self.tolerance,
-                damping=self.damping,
+                damping=None if adapts else self.damping or 0.0,
             )
         if support == 1:
             return _as_trellis(chain)

@@ -1,5 +1,7 @@
 import itertools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracle import Oracle, random_table
@@ -9,6 +11,7 @@ import efevi
 from lexmaze import lexical_model
 
 STAGGERED = efevi.VMP(schedule="staggered", iterations=3)
+HEADINGS = ((0, 1), (1, 0), (0, -1), (-1, 0))
 
 
 @pytest.fixture(scope="module")
@@ -123,3 +126,104 @@ def test_the_goal_informs_the_context_that_ambiguity_averages_over():
     np.testing.assert_allclose(
         efevi.plan(model, horizon=2).action_marginals, [[1 / 3, 2 / 3]] * 2, atol=1e-6
     )
+
+
+def pit_maze(seed):
+    """A 6 × 6 grid with four absorbing pits, on which a fifth of the moves fail."""
+    pits = np.random.default_rng(seed).choice(np.arange(1, 35), 4, replace=False)
+    B = np.zeros((36, 36, 4))
+    for cell, (u, heading) in itertools.product(range(36), enumerate(HEADINGS)):
+        x, y = np.clip(np.add(divmod(cell, 6), heading), 0, 5)
+        B[cell if cell in pits else 6 * x + y, cell, u] += 0.8
+        B[cell, cell, u] += 0.2
+    return efevi.Model([np.eye(36)], [B], D=[np.eye(36)[0]], goal=np.eye(36)[-1])
+
+
+def sweep_in_numpy(oracle, explore, gamma):
+    """The new Exploration scores, q(u_t) and −log Z of a model with an exact sensor."""
+    arcs = np.array(oracle.B) * np.exp(gamma * explore)[..., None, None] / len(oracle.B)
+    before, ahead = [oracle.D], [oracle.goal**gamma]
+    for early, late in zip(arcs.sum(1)[:-1], arcs.sum(1)[:0:-1], strict=True):
+        before, ahead = [*before, early @ before[-1]], [ahead[0] @ late, *ahead]
+    local = np.einsum("tj,tuji,ti->tuji", ahead, arcs, before)
+    weights = local.sum((2, 3))
+    local /= weights[..., None, None]
+    fresh = entr(local).sum((2, 3)) - entr(local.sum(2)).sum(2)
+    return fresh, weights / weights[0].sum(), -np.log(weights[0].sum())
+
+
+@pytest.mark.parametrize("gamma", [4.0, 16.0])
+def test_mazes_with_pits_converge_by_default(gamma):
+    plans = [efevi.plan(pit_maze(seed), horizon=16, gamma=gamma) for seed in range(12)]
+    assert all(plan.converged for plan in plans)
+
+
+def test_the_adapted_answer_is_a_fixed_point():
+    model, explore = pit_maze(0), np.zeros((16, 4))
+    oracle = Oracle(model)
+    for _ in range(400):
+        fresh, marginals, free_energy = sweep_in_numpy(oracle, explore, 16.0)
+        explore += 0.25 * (fresh - explore)
+    np.testing.assert_allclose(fresh, explore, atol=1e-6)
+    plan = efevi.plan(model, horizon=16, gamma=16.0)
+    np.testing.assert_allclose(plan.action_marginals, marginals, atol=5e-4)
+    assert plan.free_energy[-1] == pytest.approx(free_energy, abs=2e-3)
+    assert len(plan.free_energy) == plan.iterations
+
+
+@pytest.mark.parametrize("damping", [0.0, 0.3])
+def test_a_given_damping_stays_fixed(damping):
+    model, explore = pit_maze(0), np.zeros((16, 4))
+    oracle, energies = Oracle(model), []
+    for _ in range(8):
+        fresh, _, free_energy = sweep_in_numpy(oracle, explore, 16.0)
+        residual, energies = np.abs(fresh - explore).max(), [*energies, free_energy]
+        explore = (1 - damping) * fresh + damping * explore
+    plan = efevi.plan(
+        model, horizon=16, gamma=16.0, planner=efevi.VMP(damping=damping, iterations=8)
+    )
+    np.testing.assert_allclose(plan.free_energy, energies, atol=1e-2)
+    assert plan.residual == pytest.approx(residual, abs=1e-3)
+    assert not plan.converged
+
+
+def test_adapting_stops_at_the_limit_and_says_so():
+    plan = efevi.plan(pit_maze(0), horizon=16, gamma=16.0, planner=efevi.VMP(iterations=10))
+    assert (plan.iterations, plan.converged) == (10, False)
+
+
+def test_each_plan_of_a_batch_adapts_alone():
+    def plan(gamma):
+        return efevi.plan(pit_maze(0), horizon=16, gamma=gamma)
+
+    gammas = [1.0, 4.0, 16.0]
+    batch, singles = jax.jit(jax.vmap(plan))(jnp.array(gammas)), [plan(g) for g in gammas]
+    assert batch.converged.all()
+    assert batch.iterations[0] == singles[0].iterations < batch.iterations[2]
+    np.testing.assert_allclose(batch.action_probs, [p.action_probs for p in singles], atol=5e-4)
+    last = [p.free_energy[-1] for p in singles]
+    np.testing.assert_allclose(batch.free_energy[:, -1], last, atol=2e-3)
+
+
+def test_the_gradient_after_adapting_is_that_of_the_fixed_point(float64):
+    model = pit_maze(0)
+    direction = np.random.default_rng(1).normal(size=model.B[0].shape)
+
+    def value(step, planner):
+        B = model.B[0] * jnp.exp(step * direction)
+        moved = model.replace(B=[B / B.sum(0)])
+        plan = efevi.plan(moved, horizon=16, gamma=16 + step, planner=planner)
+        return plan.action_probs[1] + 0.01 * plan.free_energy[-1]
+
+    precise = jax.jit(lambda step: value(step, efevi.VMP(tolerance=1e-12)))
+    slope = float(precise(1e-5) - precise(-1e-5)) / 2e-5
+    assert abs(slope) > 1e-2
+    assert jax.jit(jax.grad(lambda step: value(step, None)))(0.0) == pytest.approx(slope, rel=1e-3)
+
+
+def test_the_gradient_at_a_high_gamma_survives_float32():
+    def chance(gamma):
+        return efevi.plan(pit_maze(0), horizon=16, gamma=gamma).action_probs[1]
+
+    slope = float(chance(16.2) - chance(15.8)) / 0.4
+    assert jax.jit(jax.grad(chance))(16.0) == pytest.approx(slope, rel=0.05)
