@@ -7,7 +7,8 @@ import os
 
 import numpy as np
 import pytest
-from oracle import Oracle, posterior_of
+from oracle import Oracle
+from scipy.special import expit, logsumexp
 
 import efevi
 
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("early_merging")
 
 MODELS = int(os.environ.get("EFEVI_SWEEP", 100))
 SEQUENCE_PLANNERS = (None, efevi.VMP(), efevi.OpenLoop(width=3))
-EPSILON = np.finfo(np.float32).eps
+EPSILON = float(np.finfo(np.float32).eps)
 
 
 def harsh_table(rng, shape, certain=False):
@@ -58,15 +59,39 @@ def assert_sane(plan):
     assert set(plan.policy.tolist()) <= {0, 1}
 
 
-def assert_agrees(plan, probs, model, gamma):
-    """Within what float32 can hold of γ G."""
-    largest = max(np.abs(np.nan_to_num(c, neginf=0)).max() for c in model.C) + 50 * (
-        model.goal.min() < 0.1
-    )
-    np.testing.assert_allclose(
-        plan.action_probs, probs, atol=1e-5 + 30 * EPSILON * gamma * (1 + largest)
-    )
-    assert (plan.status == efevi.Status.NO_PLAN) == (probs.sum() == 0)
+def rounding_in_efe(model, epistemic):
+    """How far float32 may put G from its true value."""
+    largest = max(np.abs(np.nan_to_num(c, neginf=0)).max() for c in model.C)
+    return 30 * EPSILON * (1 + float(largest) + 2 * epistemic + 50 * float(model.goal.min() < 0.1))
+
+
+def assert_agrees(plan, efe, log_weights, rounding, gamma):
+    """Compare G, and the log-odds of the two first actions, within the rounding of G.
+
+    A tolerance on probabilities would pass anything once γ × rounding nears 1. One on log-odds
+    is wide only where the actions tie within rounding, and G is compared even there.
+    """
+    assert (plan.status == efevi.Status.NO_PLAN) == (log_weights.max() == -np.inf)
+    if plan.status == efevi.Status.OK:
+        assert float(plan.efe) == pytest.approx(efe, rel=0, abs=rounding)
+        log_odds, slack = log_weights[1] - log_weights[0], 2 * gamma * rounding
+        chance = float(plan.action_probs[1])
+        assert expit(log_odds - slack) - 1e-5 <= chance <= expit(log_odds + slack) + 1e-5
+
+
+def assert_agrees_with_enumeration(plan, oracle, truth, rounding, gamma):
+    log_priors = oracle.log_prior[truth.policies].sum(1)
+    log_weights = scaled(truth.scores, gamma) + log_priors
+    chosen = np.ravel_multi_index(plan.policy.tolist(), (2,) * 6)
+    by_first_action = logsumexp(log_weights.reshape(2, -1), 1)
+    assert_agrees(plan, -truth.scores[chosen], by_first_action, rounding, gamma)
+    # The sequence is a best one, within rounding and the margin that the planner calls a tie.
+    assert log_weights[chosen] >= log_weights.max() - 1e-4 - 10 * gamma * rounding
+
+
+def scaled(scores, gamma):
+    """γ × scores, in which −inf stays forbidden at γ = 0."""
+    return np.where(scores > -np.inf, gamma * np.nan_to_num(scores, neginf=0), -np.inf)
 
 
 @pytest.mark.parametrize("coupled", [False, True])
@@ -78,15 +103,16 @@ def test_no_nan_no_crash_and_no_false_exact(coupled):
         model, gamma = harsh_model(rng, coupled), rng.choice([0, 1e-3, 1, 1, 16, 1e4])
         weights = {"epistemic": rng.choice([1e-3, 1, 1, 5]), "discount": rng.choice([0, 0.5, 1, 1])}
         oracle, settings = Oracle(model), {"gamma": gamma, "throw": False, **weights}
-        truth = oracle.enumerate(6, gamma, **weights).action_probs
+        truth = oracle.enumerate(6, gamma, **weights)
+        rounding = rounding_in_efe(model, weights["epistemic"])
         assert_sane(
-            efevi.plan(model, horizon=6, planner=efevi.VMP(form="state", iterations=5), **settings)
+            efevi.plan(model, horizon=6, planner=efevi.VMP(form="state", iterations=8), **settings)
         )
         for planner in SEQUENCE_PLANNERS:
             plan = efevi.plan(model, horizon=6, planner=planner, **settings)
             assert_sane(plan)
             if plan.exact:
-                assert_agrees(plan, truth, model, gamma)
+                assert_agrees_with_enumeration(plan, oracle, truth, rounding, gamma)
                 exact += 1
 
         model = model.replace(action_prior=None, goal=np.maximum(model.goal, 0.5))
@@ -96,5 +122,6 @@ def test_no_nan_no_crash_and_no_false_exact(coupled):
         assert_sane(plan)
         if plan.exact:
             values = Oracle(model).action_values(3, **weights)
-            assert_agrees(plan, posterior_of(values, gamma, 0), model, gamma)
+            rounding = rounding_in_efe(model, weights["epistemic"])
+            assert_agrees(plan, -values.max(), scaled(values, gamma), rounding, gamma)
     assert exact > MODELS / 2
