@@ -9,7 +9,7 @@ import pytest
 import efevi
 from comparisons import models
 from comparisons.__main__ import main
-from comparisons.parity import environments, lexical, merged
+from comparisons.parity import cue_chain, environments, lexical, merged
 from comparisons.parity.report import exact_row
 from efevi.interop import comparison
 
@@ -43,6 +43,20 @@ def test_the_command_fails_if_the_planner_is_slightly_wrong(monkeypatch, capsys)
 def test_the_hook_is_judged_by_pymdp_in_its_graph_world():
     row = environments.hook_row(*models.graph_world(), horizon=3)
     assert row["ok"] and row["exact"] == row["decisions"]
+
+
+@pytest.mark.parametrize(("first_cue", "is_out_of_sight"), [((0, 3), True), ((0, 1), False)])
+def test_pymdps_cue_chain_rows_fail_if_a_cue_is_in_sight(first_cue, is_out_of_sight, monkeypatch):
+    task = models.cue_chaining(
+        grid_shape=(2, 6),
+        cue1_location=first_cue,
+        cue2_locations=((1, 3), (0, 5)),
+        reward_locations=((1, 4), (1, 5)),
+    )
+    monkeypatch.setattr(cue_chain, "large_cue_chain", lambda: task)
+    monkeypatch.setattr(cue_chain, "OWN_HORIZONS", [1])
+    monkeypatch.setattr(cue_chain, "HOOK_HORIZONS", [])
+    assert cue_chain.run() == is_out_of_sight
 
 
 def test_a_merged_plan_is_close_but_does_not_count_as_exact(early_merging):
