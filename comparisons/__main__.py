@@ -9,8 +9,10 @@ from pathlib import Path
 CHECKS = {
     "lexical": "the lexical T-maze at horizons 1 to 7, in float32 and float64 (the default)",
     "environments": "pymdp's bundled environments, by plan and through pymdp's rollout",
-    "random": "seeded random models whose beliefs fit the lattice",
+    "random": "seeded random models whose tree of sequences is scored whole",
+    "lattice": "OpenLoop's lattice, both exact and merging, against pymdp",
     "merged": "random models and slippery grids at horizon 8, where beliefs are merged",
+    "long": "horizons 30 to 200, against a beam search and a particle estimate",
     "sophisticated": "ClosedLoop against pymdp's sophisticated inference",
     "cue-chain": "a large cue-chaining grid, with pymdp's own agent and through the hook",
 }
@@ -33,7 +35,14 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     checks = {name: commands.add_parser(name, help=text) for name, text in CHECKS.items()}
     checks["merged"].add_argument("--models", type=_at_least(1), default=argparse.SUPPRESS)
-    checks["merged"].add_argument("--seed", type=_at_least(0), default=argparse.SUPPRESS)
+    checks["long"].add_argument(
+        "--cases", type=_at_least(1), default=argparse.SUPPRESS, help="per family"
+    )
+    checks["long"].add_argument(
+        "--tuned", action="store_true", help="the families that the planner was tuned on"
+    )
+    for name in ("merged", "long"):
+        checks[name].add_argument("--seed", type=_at_least(0), default=argparse.SUPPRESS)
     commands.add_parser("all", help="every check above")
     speed = commands.add_parser("speed", help="plot time and memory over the horizon")
     speed.add_argument("--out", type=Path, default=Path("results"), help="default: results/")

@@ -1,14 +1,16 @@
 """An agent as pure functions of its state: filter, plan, choose, learn."""
 
+import math
+from functools import partial
 from operator import itemgetter
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from efevi.errors import check_number, check_option, check_type, whole_number
+from efevi.errors import Status, check_number, check_option, check_type, whole_number
 from efevi.filtering import check_possible, filter_step, prior_belief
 from efevi.graph.nodes import Node
 from efevi.learning import Learning, learn_step, learn_trial
@@ -25,8 +27,9 @@ from efevi.planners.entry import plan
 from efevi.planners.planner import Planner
 from efevi.planners.request import read_weights
 from efevi.planners.result import Plan
+from efevi.planners.ties import Ties, check_ties
 from efevi.probability import logs
-from efevi.pytree import Record, is_traced, static
+from efevi.pytree import Record, anywhere_in_batch, is_traced, static
 
 
 class AgentState(Record):
@@ -55,7 +58,7 @@ class Agent(Record):
     Parameters
     ----------
     model : Model
-    horizon, gamma, epistemic, discount, planner, novelty, nodes, without, factorised
+    horizon, gamma, epistemic, discount, planner, novelty, nodes, without, factorised, ties
         As for `plan`.
     choose : "best" or "marginal"
         Choose a whole sequence and take its first action, or choose from q(u₁). These are pymdp's
@@ -64,9 +67,15 @@ class Agent(Record):
         Draw the choice rather than take the most probable one.
     alpha : float
         Drawing raises the probabilities to this power.
-    countdown : bool
-        Plan only to the end of a trial of `horizon` steps. Otherwise the horizon recedes.
+    countdown : bool, optional
+        True plans only to the end of a trial of `horizon` steps, and False lets the horizon recede.
+        By default it recedes, unless the model has a goal. That agent counts down from `horizon`,
+        and starts anew if the trial goes on. While the goal is out of reach in the steps left, it
+        looks a whole horizon ahead.
     learning : Learning, optional
+    steps : int, optional
+        The length of a trial, in place of `countdown`. Each plan then has `horizon` steps or
+        those that are left, whichever is fewer.
     """
 
     model: Model
@@ -82,8 +91,10 @@ class Agent(Record):
     choose: Literal["best", "marginal"] = static(default="best")
     sample: bool = static(default=False)
     alpha: Any = 1.0
-    countdown: bool = static(default=False)
+    countdown: bool | None = static(default=None)
     learning: Learning | None = None
+    steps: int | None = static(default=None)
+    ties: Ties = static(default="soonest")
 
     def __post_init__(self) -> None:
         check_type("model", self.model, Model, "an efevi.Model")
@@ -93,12 +104,30 @@ class Agent(Record):
         read_weights(self.model, self.gamma, self.discount, self._novelty, self.epistemic)
         check_number("alpha", self.alpha, 0)
         check_option("choose", self.choose, ("best", "marginal"))
+        check_ties(self.ties)
+        if self.steps is not None:
+            self.__dict__["steps"] = whole_number("steps", self.steps)
         if self.learning is not None and not self.learning.masks(self.model, "ABD"):
             raise ValueError("learning needs Dirichlet counts. Give the model pA, pB or pD.")
 
     @property
     def _novelty(self) -> Any:
         return 0.0 if self.novelty is None else self.novelty
+
+    @property
+    def trial_steps(self) -> int | None:
+        """The length of a trial, if the agent has been told of one."""
+        return self.steps or (self.horizon if self.countdown else None)
+
+    @property
+    def _renews_deadline(self) -> bool:
+        return self.countdown is None and self.steps is None and self.model.goal is not None
+
+    def last_step_planned(self, steps: int) -> int:
+        """How far into a trial of `steps` actions the agent's plans reach, deadlines being met."""
+        if self._renews_deadline:
+            return math.ceil(steps / self.horizon) * self.horizon
+        return min(self.horizon + steps - 1, self.trial_steps or self.horizon + steps)
 
     def reset(self, model: Model | None = None) -> AgentState:
         """The state at the start of a trial, with a model learned earlier if there is one."""
@@ -134,7 +163,7 @@ class Agent(Record):
         """Plan from the present belief and choose an action."""
         made = self.plan(state)
         if not self.sample:
-            action = made.action if self.choose == "best" else _mode(made.action_probs)
+            action = made.action if self.choose == "best" else made.mode
         elif key is None:
             raise ValueError("An agent that samples needs a key, such as jax.random.key(0).")
         elif self.choose == "marginal":
@@ -149,8 +178,22 @@ class Agent(Record):
 
     def plan(self, state: AgentState) -> Plan:
         """The plan from a state. If none exists, its `status` says so."""
-        if self.countdown and not is_traced(state.time) and state.time >= self.horizon:
-            raise ValueError(f"The trial's {self.horizon} steps are used up. Call reset().")
+        if (steps := self.trial_steps) is not None:
+            if not is_traced(state.time) and state.time >= steps:
+                raise ValueError(f"The trial's {steps} steps are used up. Call reset().")
+            return self._plan(state, steps - state.time)
+        if not self._renews_deadline:
+            return self._plan(state, None)
+
+        steps_left = self.horizon - state.time % self.horizon
+        made = self._plan(state, steps_left)
+        is_late = (made.status == Status.NO_PLAN) & (steps_left < self.horizon)
+        if not is_traced(is_late):
+            return self._plan(state, self.horizon) if is_late else made
+        anew = partial(self._plan, state, jnp.where(is_late, self.horizon, steps_left))
+        return lax.cond(anywhere_in_batch(is_late), anew, lambda: made)
+
+    def _plan(self, state: AgentState, steps_left: Any) -> Plan:
         return plan(
             state.model,
             state.belief,
@@ -163,7 +206,8 @@ class Agent(Record):
             nodes=self.nodes,
             without=self.without,
             factorised=self.factorised,
-            steps_left=self.horizon - state.time if self.countdown else None,
+            ties=self.ties,
+            steps_left=steps_left,
             time=state.time,
             throw=False,
         )
@@ -213,11 +257,6 @@ def _check_trial(model: Model, seen: Observation, actions: Array) -> None:
     for t, action in enumerate(before[: len(seen.indices)]):
         event = (model, belief, jax.tree.map(itemgetter(t), seen), action)
         check_possible(belief := filter_step(*event), *event)
-
-
-@jax.jit
-def _mode(probs: Array) -> Array:
-    return logs.first_best(logs.log(probs))
 
 
 @jax.jit

@@ -26,7 +26,7 @@ class Status(enum.IntEnum):
 
 
 class NoPlanError(ValueError):
-    """Every action sequence is forbidden or misses a hard goal."""
+    """Every action sequence, or every one that a search tried, is forbidden or misses a goal."""
 
 
 def check_memory(what: str, estimate: float, fix: str, limit: float = MEMORY_LIMIT) -> None:

@@ -89,6 +89,16 @@ def _over_batch(size: int, is_batched: Any, flag: Any) -> tuple[Any, bool]:
     return anywhere_in_batch(flag.any()), False
 
 
+def unless(skip: Any, function: Callable[..., Any], *inputs: Any) -> Any:
+    """Call a function, or return zeros of its result's shape at no cost."""
+    if skip is False:
+        return function(*inputs)
+    run = jax.jit(function)  # So that finding the shape and running share one trace.
+    shapes = run.eval_shape(*inputs)
+    zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
+    return jax.lax.cond(skip, lambda *_: zeros, run, *inputs)
+
+
 def float_dtype() -> Any:
     """The floating type that JAX is set to."""
     return jax.dtypes.canonicalize_dtype(float)

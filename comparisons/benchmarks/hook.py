@@ -9,6 +9,7 @@ from pymdp.envs import rollout
 import efevi
 from comparisons import models
 from comparisons.benchmarks.timing import Setup, Timing, compare
+from comparisons.parity.environments import hook_method
 from efevi.interop import policy_search, to_pymdp
 
 STEPS = 9
@@ -39,7 +40,8 @@ def _case(
 
     theirs: Setup | None = own_agent if enumerable else None
     case = f"{name}, horizon {horizon}, {type(planner or efevi.OpenLoop()).__name__}"
-    return compare(case, ours, theirs, f"{batch} × {STEPS + 1} decisions")
+    note = f"{batch} × {STEPS + 1} decisions, {hook_method(model, horizon, planner)}"
+    return compare(case, ours, theirs, note)
 
 
 def measure() -> list[Timing]:

@@ -50,6 +50,10 @@ def _filtering(name: str, model: efevi.Model, in_pymdp: bool = True) -> Timing:
     return compare(f"update: {name}", lambda: ours, theirs if in_pymdp else None)
 
 
+def _method(model: efevi.Model, horizon: int) -> str:
+    return efevi.plan(model, horizon=horizon).method
+
+
 def _stepping(name: str, model: efevi.Model, horizon: int) -> Timing:
     seen = efevi.Simulator(model).reset(jax.random.key(0)).observation.tolist()
 
@@ -69,7 +73,7 @@ def _stepping(name: str, model: efevi.Model, horizon: int) -> Timing:
 
         return partial(step, [jnp.full((1, 1), outcome) for outcome in seen], agent.D)
 
-    return compare(f"Agent.step: {name}, horizon {horizon}", ours, theirs)
+    return compare(f"Agent.step: {name}, horizon {horizon}", ours, theirs, _method(model, horizon))
 
 
 def _rolling(name: str, model: efevi.Model, horizon: int, agents: int, steps: int = 10) -> Timing:
@@ -86,7 +90,10 @@ def _rolling(name: str, model: efevi.Model, horizon: int, agents: int, steps: in
         return partial(run, jax.random.PRNGKey(0))
 
     return compare(
-        f"rollout: {name}, horizon {horizon}", ours, theirs, f"{agents} × {steps} decisions"
+        f"rollout: {name}, horizon {horizon}",
+        ours,
+        theirs,
+        f"{agents} × {steps} decisions, {_method(model, horizon)}",
     )
 
 

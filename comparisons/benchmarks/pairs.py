@@ -50,5 +50,5 @@ def time_plan(
     enumerable = pymdp_can_plan(model, horizon) and not isinstance(planner, efevi.ClosedLoop)
     timing = compare(case, lambda: lambda: plan().action_probs, theirs if enumerable else None)
     made = plan()
-    note = f"{type(made.planner).__name__}, {'exact' if made.exact else 'not exact'}"
+    note = f"{type(made.planner).__name__}, {made.method}, {'exact' if made.exact else 'not exact'}"
     return Timing(timing.case, timing.efevi, timing.pymdp, note)

@@ -1,1 +1,1 @@
-"""Plans at horizons that cannot be enumerated, judged by references that share no code with efevi."""
+"""Plans at horizons past enumeration, judged by references that share no code with efevi."""

@@ -7,7 +7,9 @@ import numpy as np
 from comparisons.models import MOVES
 
 
-def line(size: int, slip: float, steps: Collection[int] = (-1, 1), wraps: bool = False) -> np.ndarray:
+def line(
+    size: int, slip: float, steps: Collection[int] = (-1, 1), wraps: bool = False
+) -> np.ndarray:
     """One action for each of `steps` along a line or a ring. A move that fails stays put."""
     reached, cells = np.arange(size)[:, None] + list(steps), np.eye(size)
     reached = reached % size if wraps else reached.clip(0, size - 1)

@@ -41,6 +41,12 @@ def _plans(model: efevi.Model) -> Iterator[Any]:
     return (compare(agent, gamma=gamma) for gamma in GAMMAS)
 
 
+def hook_method(model: efevi.Model, horizon: int, planner: efevi.Planner | None = None) -> str:
+    """The path that the hook takes from the prior. Compiled code cannot report a name."""
+    planner = planner or efevi.OpenLoop()
+    return efevi.plan(model, horizon=horizon, planner=planner, factorised=True).method
+
+
 def hook_row(env: Any, model: efevi.Model, horizon: int = HORIZON) -> Row:
     """Roll the hook out, and let pymdp's enumeration judge each of its decisions."""
     agent, hook = to_pymdp(model, batch_size=EPISODES), policy_search(horizon)
@@ -61,6 +67,7 @@ def hook_row(env: Any, model: efevi.Model, horizon: int = HORIZON) -> Row:
     marginals = q_pi.reshape(len(q_pi), model.num_actions, -1).sum(-1)
     error = np.abs(marginals - decisions["action_probs"]).max()
     return {
+        "method": hook_method(model, horizon),
         "decisions": len(same),
         "exact": decisions["exact"].sum(),
         "q(u1)": scientific(error),

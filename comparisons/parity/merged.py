@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 import efevi
 from comparisons.models import random_model, slippery_grid
-from comparisons.parity.report import GAMMAS, Row, show
+from comparisons.parity.report import GAMMAS, Row, methods_of, show
 
 HORIZON = 8
 ENUMERATION = efevi.OpenLoop(width=5**HORIZON)
@@ -57,6 +57,7 @@ def _cases(models: int, seed: int) -> Iterator[Row]:
             yield {
                 "family": family,
                 "gamma": gamma,
+                "method": found.method,
                 "exact": found.exact,
                 "TV": np.abs(ours - theirs).sum() / 2,
                 "mode": theirs[ours.argmax()] >= theirs.max() - TIE,
@@ -70,8 +71,10 @@ def _rows(models: int, seed: int) -> Iterator[Row]:
     by_gamma = [(f"gamma {gamma:g}", group) for gamma, group in cases.groupby("gamma")]
     for name, group in [*cases.groupby("family", sort=False), *by_gamma, ("all", cases)]:
         mean, worst = group.TV.mean(skipna=False), group.TV.max(skipna=False)
+        is_merged = (group.method == "merged lattice").all()
         yield {
             "models": name,
+            "method": methods_of(group.method),
             "cases": len(group),
             "exact": group.exact.sum(),
             "mean TV": f"{mean:.5f}",
@@ -79,5 +82,5 @@ def _rows(models: int, seed: int) -> Iterator[Row]:
             "mode": group["mode"].sum(),
             "policy": group.policy.sum(),
             "regret": f"{group.regret.max():.4f}",
-            "ok": bool(mean <= MEAN_LIMIT and worst <= WORST_LIMIT and not group.exact.all()),
+            "ok": bool(mean <= MEAN_LIMIT and worst <= WORST_LIMIT and is_merged),
         }

@@ -1,4 +1,4 @@
-"""Seeded random models, one family per feature, at horizons where the lattice fits."""
+"""Seeded random models, one family per feature, at horizons whose tree is scored whole."""
 
 import itertools
 from collections.abc import Callable, Iterator

@@ -14,6 +14,7 @@ Row = dict[str, Any]
 GAMMAS = (1.0, 4.0, 16.0)
 PRECISIONS = ("float32", "float64")
 LEGEND = (
+    "method: the path that efevi took, as Plan.method names it.\n"
     "q(u1), EFE: the largest differences in the first-action marginal and in the best policy's G.\n"
     "policy, action: cases with the same choice + cases with another that pymdp scores as a tie."
 )
@@ -28,6 +29,7 @@ def exact_row(comparisons: Sequence[Comparison]) -> Row:
         return f"{sum(same)} + {np.greater(tied, same).sum()}"
 
     return {
+        "method": methods_of(c.plan.method for c in comparisons),
         "cases": len(comparisons),
         "exact": sum(c.plan.exact for c in comparisons),
         "q(u1)": scientific(np.max([c.probability_error for c in comparisons])),
@@ -36,6 +38,11 @@ def exact_row(comparisons: Sequence[Comparison]) -> Row:
         "action": same_or_tied("action"),
         "ok": all(c.agrees and c.plan.exact for c in comparisons),
     }
+
+
+def methods_of(methods: Iterable[str]) -> str:
+    """Which of a planner's paths ran in some cases."""
+    return " / ".join(sorted(set(methods)))
 
 
 def scientific(number: float) -> str:

@@ -113,6 +113,11 @@ class Goal(Potential):
     def log_message(self, belief: Any, step: Step) -> Array:
         return jnp.where(step.is_last, self.table, 0)
 
+    @property
+    def chances(self) -> Array:
+        """p̂(x)."""
+        return jnp.exp(self.table) if self.sum_product else self.table
+
 
 class GoalReward(Goal):
     """p̂(x) at the last step, so that its term is the probability of meeting the goal."""

@@ -53,6 +53,8 @@ class Schedule:
         The state edges that an action can change, now or through other factors.
     chain : tuple of str
         Those, and every state edge that their dynamics are linked to. The rest are context.
+    passes : tuple of str
+        What the planner did with the slices, in words, once it has run.
     """
 
     transitions: Mapping[str, Transition]
@@ -63,6 +65,7 @@ class Schedule:
     chain: tuple[str, ...]
     links: tuple[tuple[str, ...], ...]
     sizes: Mapping[str, int]
+    passes: tuple[str, ...] = ()
 
     @property
     def num_actions(self) -> int:
@@ -91,9 +94,10 @@ class Schedule:
         for rule in self.rules:
             route = "".join(f" through {_title(table)}" for table in reversed(rule.via))
             lines.append(f"  {rule.node.name}: {', '.join(rule.node.reads)}{route}")
-        lines.append("backward, from the last step")
-        lines += [f"  {_title(self.transitions[edge])}" for edge in reversed(self.chain)]
-        lines.append(f"  {ACTION_PRIOR}")
+        if self.passes:
+            chain = ", ".join(_title(self.transitions[edge]) for edge in self.chain) or "no factor"
+            lines.append("passes over the steps")
+            lines += [f"  {line.format(chain=chain)}" for line in self.passes]
         return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""The backward sweep through time, which is sum-product or max-product by its reduction."""
+"""The backward sweep through time, which sums over the actions of each step."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,8 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from efevi.probability import logs
-
-Reduction = Callable[[Array], Array]
 
 
 class Backward(NamedTuple):
@@ -26,13 +24,7 @@ def sum_over_actions(values: Array) -> Array:
     return logs.logsumexp(values, -1)
 
 
-def max_over_actions(values: Array) -> Array:
-    return jnp.max(values, -1)
-
-
-def backward(
-    action_values: Callable[[Array, Any], Array], steps: Any, num_nodes: int, reduce: Reduction
-) -> Backward:
+def backward(action_values: Callable[[Array, Any], Array], steps: Any, num_nodes: int) -> Backward:
     """Sweep from the last step to the first.
 
     ``action_values(ahead, step)`` turns the message on the nodes reached into one on
@@ -40,7 +32,7 @@ def backward(
     """
 
     def one_step(ahead: Array, step: Any) -> tuple[Array, Any]:
-        message = reduce(action_values(ahead, step))
+        message = sum_over_actions(action_values(ahead, step))
         shift = logs.peak(message)
         return message - shift, (ahead, shift)
 

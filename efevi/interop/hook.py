@@ -14,6 +14,7 @@ from efevi.interop.reading import Layout, Tables, check_policies, read_agent, te
 from efevi.planners.closed_loop.planner import ClosedLoop
 from efevi.planners.entry import check_planner, plan
 from efevi.planners.planner import Planner
+from efevi.planners.ties import Ties, check_ties
 from efevi.probability import logs
 
 Search = Callable[..., tuple[Array, dict[str, Array]]]
@@ -39,6 +40,7 @@ def policy_search(
     discount: float = 1.0,
     nodes: Sequence[Node] = (),
     factorised: bool = True,
+    ties: Ties = "soonest",
     memory_limit: float = MEMORY_LIMIT,
 ) -> Search:
     """A hook with which a pymdp agent of ``policy_len=1`` acts as one of ``policy_len=horizon``.
@@ -53,8 +55,9 @@ def policy_search(
     horizon : int
     planner : VMP, OpenLoop or ClosedLoop, optional
         `OpenLoop` by default. ``ClosedLoop(backup="softmax")`` is sophisticated inference.
-    discount, nodes, factorised, memory_limit
-        As in `efevi.plan`, but the prediction is pymdp's factorised one by default.
+    discount, nodes, factorised, ties, memory_limit
+        As in `efevi.plan`, but the prediction is pymdp's factorised one by default. With
+        ``ties="index"`` the agent also breaks ties as pymdp does, and may put a reward off.
 
     Returns
     -------
@@ -66,6 +69,7 @@ def policy_search(
     """
     horizon = whole_number("horizon", horizon)
     check_number("discount", discount, 0, 1)
+    check_ties(ties)
     if planner is not None:
         check_planner(planner)
     is_contingent = isinstance(planner, ClosedLoop)
@@ -76,6 +80,7 @@ def policy_search(
         discount=discount,
         nodes=nodes,
         factorised=factorised,
+        ties=ties,
         memory_limit=memory_limit,
     )
 

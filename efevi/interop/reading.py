@@ -63,14 +63,14 @@ def from_pymdp(agent: Any, index: int | None = None, *, batched: bool = False) -
 
 
 def plan_options(agent: Any, index: int | None = None) -> dict[str, Any]:
-    """The keywords, besides the horizon, with which `efevi.plan` scores as a pymdp agent does.
+    """The keywords, besides the horizon, with which `efevi.plan` plans as a pymdp agent does.
 
     Use them as in ``efevi.plan(from_pymdp(agent), horizon=50, **plan_options(agent))``.
     """
     read_agent(agent)
     gamma = agent.gamma if is_traced(agent.gamma) else np.asarray(agent.gamma).tolist()
     member = choose_member(agent, index, agent.gamma)
-    return {"gamma": gamma[member], "factorised": True, **term_weights(agent)}
+    return {"gamma": gamma[member], "factorised": True, "ties": "index", **term_weights(agent)}
 
 
 def term_weights(agent: Any) -> dict[str, float]:

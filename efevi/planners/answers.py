@@ -21,7 +21,7 @@ from efevi.planners.reach import Reach, uncut
 from efevi.planners.request import Options, Request, problem_of, solve
 from efevi.probability import joint
 
-STATUS, EXACT, MERGED, ITERATIONS, RESIDUAL, FREE_ENERGY = range(6)
+STATUS, METHOD, EXACT, MERGED, ITERATIONS, RESIDUAL, MODE, FREE_ENERGY = range(8)
 """Places in `Summary.diagnostics`."""
 
 
@@ -52,21 +52,24 @@ class Alternatives(NamedTuple):
 
 
 @partial(jax.jit, static_argnums=0)
-def summarise(options: Options, request: Request) -> Summary:
+def summarise(options: Options, request: Request) -> tuple[Summary, Array | None]:
+    """The summary, and `Report.needs_search`."""
     solution = solve(options, request)
     action_probs, free_energy = solution.posterior()
-    policy, score = solution.best(jnp.zeros_like(action_probs))
+    order, merits = solution.problem.order, solution.first_merits()
+    policy, score = solution.sequence(order.first_best(merits))
+    mode = order.mode(action_probs, merits)
     report = solution.report
     status = jnp.where(action_probs.sum() > 0, Status.OK, Status.NO_PLAN)
     if (rows := facts.preference_rows(request.model)[0]) < np.inf:
         reach = solution.problem.time + solution.problem.steps_left
         status = jnp.where(reach > rows, Status.OUT_OF_RANGE, status)
-    numbers = jnp.array(
-        [status, report.exact, report.merged, report.iterations, report.residual], float
-    )
+    found = (report.method, report.exact, report.merged, report.iterations, report.residual)
+    numbers = jnp.array([status, *found, mode], float)
     energies = free_energy[None] if report.free_energy is None else report.free_energy
     policy = _until_the_end(solution, policy)
-    return Summary(action_probs, policy, policy[0], 0 - score, jnp.concatenate([numbers, energies]))
+    diagnostics = jnp.concatenate([numbers, energies])
+    return Summary(action_probs, policy, policy[0], 0 - score, diagnostics), report.needs_search
 
 
 def _until_the_end(solution: Solution, policy: Array) -> Array:
@@ -108,13 +111,9 @@ def terms(options: Options, request: Request, policy: Array) -> dict[str, Array]
 def alternatives(options: Options, request: Request) -> Alternatives:
     solution = solve(options, request)
     policies, scores = solution.alternatives()
-    # If every sequence that starts with an action is forbidden, the search lands on another.
-    is_open = policies[:, 0] == jnp.arange(len(policies))
-    policies = _until_the_end(
-        solution, policies.at[:, 0].set(jnp.arange(len(policies), dtype=jnp.int32))
-    )
+    policies = _until_the_end(solution, policies)
     shares = jax.vmap(partial(terms, options, request))(policies)
-    return Alternatives(policies, jnp.where(is_open, 0 - scores, jnp.inf), shares)
+    return Alternatives(policies, 0 - scores, shares)
 
 
 def states(options: Options, request: Request, policy: Array) -> list[Array]:

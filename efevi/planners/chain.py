@@ -1,7 +1,9 @@
 """Messages along the chain of controlled states, where moves may be random."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +12,10 @@ from jax import Array, lax
 from efevi.graph import sweep
 from efevi.graph.schedule import Rule
 from efevi.graph.states import JointStates, average
+from efevi.planners.methods import Method
 from efevi.planners.problem import Problem, Report, Solution
 from efevi.probability import joint, logs
 from efevi.probability.joint import Block
-from efevi.probability.tables import pick
 
 Scores = tuple[Array, Array]
 """The scores on (steps, states, actions), which may broadcast, and on (steps, states reached)."""
@@ -39,6 +41,8 @@ class Chain(Solution):
     report: Report
     states: JointStates
     scores: Scores
+    goal_chances: Array
+    """The probability that each state meets the goal, shape (steps, states)."""
     wishful: bool
 
     @property
@@ -63,10 +67,8 @@ class Chain(Solution):
     def action_values(self, ahead: Array, gains: Scores) -> Array:
         return gains[0] + self.states.arrive(gains[1] + ahead, self.wishful)
 
-    def backward(
-        self, gains: Scores, reduce: sweep.Reduction = sweep.sum_over_actions
-    ) -> sweep.Backward:
-        return sweep.backward(self.action_values, gains, self.states.size, reduce)
+    def backward(self, gains: Scores) -> sweep.Backward:
+        return sweep.backward(self.action_values, gains, self.states.size)
 
     def first_messages(self, gamma: Array, log_priors: Array) -> tuple[Array, Array]:
         gains = self.gains(gamma, log_priors)
@@ -81,38 +83,58 @@ class Chain(Solution):
         after = logs.segment_logsumexp(arcs, moves.indices.reshape(-1), self.states.size) + gains[1]
         return after - logs.finite(logs.logsumexp(after))
 
-    def best(self, opening: Array) -> tuple[Array, Array]:
-        """Max-product where the path is certain. Elsewhere a max over chance would be wishful, so
-        take the mode of each q(u_t) given the actions already chosen."""
+    def first_merits(self) -> Array:
+        steps = jax.tree.map(lambda part: part[0], self._choices)
+        return self._merits_under(logs.log(self.start), *steps)
+
+    def sequence(self, first: Array) -> tuple[Array, Array]:
+        problem = self.problem
+
+        def choose(before: Array, step: tuple[Array, Any]) -> tuple[Array, Array]:
+            t, (ahead, gain, goal_chances) = step
+            merits = self._merits_under(before, ahead, gain, goal_chances)
+            action = jnp.where(t == 0, first, problem.order.first_best(merits))
+            only = jnp.where(problem.actions == action, 0, -jnp.inf)
+            weights = (gain[0] + only, gain[1]) if self.wishful else (only[None], jnp.zeros(()))
+            return self.forward(before, weights), action
+
+        start = lax.stop_gradient(logs.log(self.start))
+        policy = lax.scan(choose, start, (problem.times, self._choices))[1]
+        return policy, problem.true_score(policy)
+
+    @functools.cached_property
+    def _choices(self) -> tuple[Array, Scores, Array]:
+        """What each step's action is chosen by: the merits ahead, the gains and the goal chances.
+
+        This is max-product where the path is certain. Elsewhere a max over chance would be wishful,
+        so each action is the mode of q(u_t) given those before it.
+        """
         problem, certain = self.problem, self.is_certain
         gains = self.gains(
             jnp.where(certain, 1, problem.gamma),
             jnp.where(certain, problem.prior_scores, problem.log_priors),
         )
-        gains = lax.stop_gradient(gains)
+        steps = lax.stop_gradient((gains, self.goal_chances))
 
-        def reduce(values: Array) -> Array:
-            return jnp.where(
-                certain, sweep.max_over_actions(values), sweep.sum_over_actions(values)
-            )
+        def node_merits(ahead: Array, step: tuple[Scores, Array]) -> Array:
+            merits = self._action_merits(ahead, *step)
+            best = problem.order.best(merits)
+            return best.at[0].set(jnp.where(certain, best[0], sweep.sum_over_actions(merits[0])))
 
-        def choose(before: Array, step: tuple[Array, Array, Scores]) -> tuple[Array, Array]:
-            t, ahead, gain = step
-            values = average(
-                jnp.exp(before)[:, None], self.action_values(ahead, gain), self.wishful
-            )
-            action = logs.first_best(values + jnp.where(t == 0, opening, 0))
-            only = jnp.where(jnp.arange(problem.num_actions) == action, 0, -jnp.inf)
-            weights = (gain[0] + only, gain[1]) if self.wishful else (only[None], jnp.zeros(()))
-            return self.forward(before, weights), action
+        return problem.order.backward(node_merits, steps, self.states.size)[1], *steps
 
-        steps = (problem.times, self.backward(gains, reduce).ahead, gains)
-        return self.rescored(lax.scan(choose, logs.log(self.start), steps)[1])
+    def _action_merits(self, ahead: Array, gains: Scores, goal_chances: Array) -> Array:
+        """The merit of each (state, action), from those of the states reached."""
+        reached = (ahead + self.problem.order.merit(0 * goal_chances, goal_chances))[1:]
+        tie_breaks = [self.states.arrive(entry, wishful=False) for entry in reached]
+        return lax.stop_gradient(jnp.stack([self.action_values(ahead[0], gains), *tie_breaks]))
 
-    def arc_scores(self) -> Array:
-        """The score of each (step, state, action), for moves that are deterministic."""
-        on_action, on_state = self.scores
-        return on_action + pick(on_state, self.states.moves.indices[0], 1)
+    def _merits_under(self, before: Array, *step: Any) -> Array:
+        """The merit of each action, under a log-message on the states that it is taken in."""
+        probs = lax.stop_gradient(jnp.exp(before))[:, None]
+        value, *tie_breaks = self._action_merits(*step)
+        means = [logs.expect(probs, entry, 0) for entry in tie_breaks]
+        return jnp.stack([average(probs, value, self.wishful), *means])
 
 
 def chain_of(problem: Problem, rules: Sequence[Rule], wishful: bool) -> tuple[Chain, list[Block]]:
@@ -122,7 +144,10 @@ def chain_of(problem: Problem, rules: Sequence[Rule], wishful: bool) -> tuple[Ch
     context = problem.timeline(problem.blocks(groups))
     scores = state_scores(problem, states, rules, context)
     exact = keeps_correlations & ~problem.may_miss_a_ban(context)
-    return Chain(problem, Report(exact), states, scores, wishful), context
+    goal = problem.reaching_goal
+    goal_chances = state_scores(goal, states, goal.schedule.rules, context)[1]
+    report = Report(Method.STATE_SWEEP, exact)
+    return Chain(problem, report, states, scores, goal_chances, wishful), context
 
 
 def has_goal(problem: Problem) -> bool:

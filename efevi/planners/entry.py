@@ -15,6 +15,7 @@ from efevi.planners.planner import Planner
 from efevi.planners.reach import cuttable_factors, find_reach
 from efevi.planners.request import Options, Request, read_weights, shared_options
 from efevi.planners.result import Plan
+from efevi.planners.ties import Ties, check_ties
 from efevi.planners.vmp import VMP
 from efevi.pytree import is_traced
 from efevi.wiring import default_form
@@ -38,6 +39,7 @@ def plan(
     nodes: Sequence[Node] = (),
     without: str | Sequence[str] = (),
     factorised: bool = False,
+    ties: Ties = "soonest",
     steps_left: Any = None,
     time: Any = None,
     memory_limit: float = MEMORY_LIMIT,
@@ -73,6 +75,9 @@ def plan(
         Terms to take out of the graph, such as ``"Ambiguity"`` or ``"Exploration(hint)"``.
     factorised : bool
         Predict each factor from the marginals of its parents, as pymdp does.
+    ties : "soonest" or "index"
+        Among plans whose G is equal within rounding, take the one that meets the goal or earns
+        its value soonest, or the one with the lowest action indices, as pymdp does.
     steps_left : int, optional
         End the plan after this many steps, if fewer than `horizon`. It may be traced, and a new
         value compiles nothing.
@@ -86,7 +91,8 @@ def plan(
     Raises
     ------
     NoPlanError
-        If every sequence is forbidden or misses a hard goal.
+        If every sequence is forbidden or misses a hard goal, or if a search past its width finds
+        no other. The message says which.
     """
     check_type("model", model, Model, "an efevi.Model")
     horizon = steps = whole_number("horizon", horizon)
@@ -109,6 +115,7 @@ def plan(
         type(epistemic) not in (int, float) or epistemic != 0,
         type(novelty) not in (int, float) or novelty != 0,
         factorised,
+        ties,
         memory_limit,
     )
     # A short plan takes less time than Python needs to set it up, so a model remembers how.
@@ -120,10 +127,19 @@ def plan(
     if not nodes and setup.preference_rows == math.inf:
         time = None  # Nothing reads it, and without it agents share the code of plain calls.
     request = Request(setup.model, belief, weights, steps_left, time, nodes, reach)
-    result = Plan(setup.options, request, summarise(setup.options, request))
+    result = _run(setup.options, request)
     if throw and (setup.options.has_bans or nodes) and not is_traced(result.efe) and result.status:
         raise NoPlanError(_why_no_plan(result, model, steps))
     return result
+
+
+def _run(options: Options, request: Request) -> Plan:
+    """A search takes seconds to compile, so it is left out until a plan turns out to need it."""
+    summary, needs_search = summarise(options, request)
+    if needs_search is not None and (is_traced(needs_search) or needs_search):
+        options = shared_options(**vars(options) | {"may_search": True})
+        summary, _ = summarise(options, request)
+    return Plan(options, request, summary)
 
 
 class _Settings(NamedTuple):
@@ -136,6 +152,7 @@ class _Settings(NamedTuple):
     has_epistemic: bool
     has_novelty: bool
     factorised: bool
+    ties: Ties
     memory_limit: float
 
 
@@ -148,6 +165,7 @@ class _Setup(NamedTuple):
 
 
 def _set_up(model: Model, settings: _Settings) -> _Setup:
+    check_ties(settings.ties)
     planner, support, without = settings.planner, settings.support, settings.without
     if planner is None:
         planner = _default_planner(model, support)
@@ -164,7 +182,9 @@ def _set_up(model: Model, settings: _Settings) -> _Setup:
         has_novelty=settings.has_novelty,
         has_bans=planner.has_bans(model),
         factorised=settings.factorised,
+        ties=settings.ties,
         memory_limit=settings.memory_limit,
+        may_search=False,
     )
     unread = ("D", "pD") if settings.has_novelty else ("D", "pA", "pB", "pD")
     tables = planner.layout(model).with_tables(**dict.fromkeys(unread))
@@ -215,6 +235,14 @@ def _why_no_plan(result: Plan, model: Model, steps: int) -> str:
         causes.append("takes an action that action_mask or action_prior forbids")
     if model.C is not None or not causes:
         causes.append("risks an outcome or state that is forbidden by a log-weight of -inf")
-    fix = "Change the horizon or loosen a constraint"
-    fix += ", or widen the planner, which merged some beliefs." if result.merged > 0 else "."
-    return f"No plan exists: every sequence of {steps} actions {', or '.join(causes)}. {fix}"
+    reasons = ", or ".join(causes)
+    if result.merged > 0:
+        return (
+            f"No allowed sequence of {steps} actions was found, but the search did not prove that "
+            f"none exists: the beliefs outgrew the planner's width. Each that it tried {reasons}. "
+            "Widen the planner, change the horizon or loosen a constraint."
+        )
+    return (
+        f"No plan exists: every sequence of {steps} actions {reasons}. "
+        "Change the horizon or loosen a constraint."
+    )

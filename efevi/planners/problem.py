@@ -12,15 +12,19 @@ from jax import Array, lax
 
 from efevi.errors import check_memory
 from efevi.graph import edges, terms
-from efevi.graph.nodes import Potential, Step
-from efevi.graph.schedule import Schedule
+from efevi.graph.nodes import Goal, Potential, Step
+from efevi.graph.schedule import Rule, Schedule
+from efevi.planners.methods import Method
+from efevi.planners.ties import PlanOrder, Ties
 from efevi.probability import joint, logs
 from efevi.probability.joint import Axes, Block
-from efevi.probability.tables import column_probs
+from efevi.probability.tables import Sparse, column_probs
 
 MAX_JOINT_STATES = 2**16
 """Coupled factors with more joint states than this are predicted as separate marginals."""
 SMALLEST_GAMMA = 1e-6
+HIGHEST_FLOOR = 1e-9
+"""`keep_possible` never raises a probability above this, so that it changes no value."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,15 +41,44 @@ class Problem:
     has_bans: bool
     """False if the host has seen that no term can be −inf."""
     factorised: bool
+    ties: Ties
     memory_limit: float
+    may_search: bool
+    """If False, a planner leaves out any search that only some values need (see `Report`)."""
 
     @property
     def num_actions(self) -> int:
         return self.schedule.num_actions
 
     @property
+    def actions(self) -> Array:
+        return jnp.arange(self.num_actions, dtype=jnp.int32)
+
+    @property
     def times(self) -> Array:
         return jnp.arange(self.horizon, dtype=jnp.int32)
+
+    @property
+    def order(self) -> PlanOrder:
+        has_goal = any(isinstance(rule.node, Goal) for rule in self.schedule.rules)
+        return PlanOrder(self.ties == "soonest", has_goal, self.horizon)
+
+    def scored_by(self, rules: Sequence[Rule]) -> "Problem":
+        """The same dynamics with other terms."""
+        schedule = dataclasses.replace(self.schedule, rules=tuple(rules))
+        return dataclasses.replace(self, schedule=schedule)
+
+    @property
+    def reaching_goal(self) -> "Problem":
+        """The problem whose score at each step is the probability that the goal is met then."""
+        goals = [rule.node for rule in self.schedule.rules if isinstance(rule.node, Goal)]
+        rules = [Rule(Potential(goal.chances, reads=goal.reads), ()) for goal in goals]
+        return dataclasses.replace(self.scored_by(rules), discount=jnp.ones(()))
+
+    @property
+    def goal_weight(self) -> Array:
+        """The discount of the last step, at which the goal is scored."""
+        return self.discount ** (self.steps_left - 1)
 
     def step(self, t: Array) -> Step:
         return Step(self.time + t, t == self.steps_left - 1)
@@ -78,26 +111,64 @@ class Problem:
         """Refuse, before anything is allocated, a job that needs too many floats."""
         check_memory(what, numbers * self.gamma.dtype.itemsize, fix, self.memory_limit)
 
+    def _forbids(self, rules: Sequence[Rule]) -> Array:
+        """Whether the table of one of these rules holds a −inf."""
+        nodes = [rule.node for rule in rules if not rule.node.epistemic]
+        bans = [jnp.min(n.table) == -jnp.inf for n in nodes if isinstance(n, Potential)]
+        return jnp.array(bans, bool).any()
+
+    @property
+    def forbids_any_risk(self) -> Array | bool:
+        """Whether some outcome, state or action is forbidden, however improbable it is."""
+        rules = [rule for rule in self.schedule.rules if not isinstance(rule.node, Goal)]
+        return self.has_bans and self._forbids(rules)
+
+    @property
+    def _smallest_factor(self) -> float:
+        """The least probability whose products within one step cannot round to 0."""
+        # A step multiplies two probabilities, and a rule's joint one for each edge that it reads.
+        factors = max([2, *(len(rule.roots) for rule in self.schedule.rules)])
+        return 2 * float(jnp.finfo(self.gamma.dtype).tiny) ** (1 / factors)
+
+    def keep_possible(self, probs: Array) -> Array:
+        """Where any risk is forbidden, stop probabilities from dwindling to 0, which would hide it.
+
+        The chance that 60 moves in a row all fail is already too small for float32.
+        """
+        if not self.has_bans:
+            return probs
+        floor = self.forbids_any_risk * min(self._smallest_factor, HIGHEST_FLOOR)
+        return jnp.where((probs > 0) & (probs < floor), floor, probs)
+
+    def with_possible_moves(self) -> "Problem":
+        """The problem with `keep_possible` applied to its transitions and its belief."""
+
+        def kept(table: Any) -> Any:
+            if isinstance(table, Sparse):
+                return table.replace(probs=self.keep_possible(table.probs))
+            return self.keep_possible(table)
+
+        moves = {e: t.replace(table=kept(t.table)) for e, t in self.schedule.transitions.items()}
+        return dataclasses.replace(
+            self,
+            schedule=dataclasses.replace(self.schedule, transitions=moves),
+            belief=jax.tree.map(self.keep_possible, self.belief),
+        )
+
     def may_miss_a_ban(self, beliefs: Any) -> Array:
         """Whether a −inf is in play while a probability is small enough to round to 0 next."""
-        if not self.has_bans:
-            return jnp.array(False)
-        nodes = [rule.node for rule in self.schedule.rules if not rule.node.epistemic]
-        bans = [jnp.min(n.table) == -jnp.inf for n in nodes if isinstance(n, Potential)]
         routes = [table for rule in self.schedule.rules for table in rule.via]
         used = [*self.schedule.transitions.values(), *self.schedule.observations, *routes]
         tables = [column_probs(table.table) for table in joint.union([used])]
-
-        def smallest() -> Array:
-            arrays = lax.stop_gradient(jax.tree.leaves([beliefs, tables]))
-            return jnp.min(logs.nonzero(jnp.concatenate([array.ravel() for array in arrays])))
-
-        if not bans or not tables:
+        if not self.has_bans or not tables:
             return jnp.array(False)
-        # A step multiplies two probabilities, and a rule's joint one for each edge that it reads.
-        terms_in_a_product = max(2, *(len(rule.roots) for rule in self.schedule.rules))
-        least = float(jnp.finfo(self.gamma.dtype).tiny) ** (1 / terms_in_a_product)
-        return lax.cond(jnp.stack(bans).any(), lambda: smallest() < least, lambda: False)
+
+        def has_tiny_entry() -> Array:
+            arrays = lax.stop_gradient(jax.tree.leaves([beliefs, tables]))
+            entries = logs.nonzero(jnp.concatenate([array.ravel() for array in arrays]))
+            return entries.min() < 2 * self._smallest_factor
+
+        return lax.cond(self._forbids(self.schedule.rules), has_tiny_entry, lambda: False)
 
     def groups(self, axes: Sequence[str]) -> tuple[tuple[Axes, ...], bool]:
         """How to split `axes` into blocks, and whether that keeps the correlations asked for."""
@@ -114,7 +185,7 @@ class Problem:
     def advance(self, blocks: Sequence[Block], action: Array | None) -> list[Block]:
         """Predict blocks one step on. Renormalising stops rounding from building up."""
         after = terms.predict(self.schedule, blocks, [block.axes for block in blocks], action)
-        return [Block(block.axes, logs.normalise(block.values)) for block in after]
+        return [Block(b.axes, self.keep_possible(logs.normalise(b.values))) for b in after]
 
     def timeline(self, start: list[Block], policy: Array | None = None) -> list[Block]:
         """The blocks before and after every step, on their previous and their state edges."""
@@ -142,17 +213,24 @@ class Problem:
         }
         return scores, timeline
 
+    def true_score(self, policy: Array) -> Array:
+        """−G of one sequence."""
+        return sum((score.sum() for score in self.replay(policy)[0].values()), jnp.zeros(()))
+
 
 @dataclasses.dataclass
 class Report:
-    """How far an answer can be trusted."""
+    """How an answer was found, and how far it can be trusted."""
 
+    method: Method | Array
     exact: Any
     merged: Any = 0.0
     iterations: Any = 1
     residual: Any = 0.0
     free_energy: Array | None = None
     """One per iteration. By default, that of the one sweep."""
+    needs_search: Array | None = None
+    """Whether the answer is void for want of the search that was left out. None if none was."""
 
 
 class Solution:
@@ -165,13 +243,13 @@ class Solution:
         """log q(u₁) before normalising, as a vector and a constant that was taken out of it."""
         raise NotImplementedError
 
-    def best(self, opening: Array) -> tuple[Array, Array]:
-        """The best sequence and its score, with `opening` added to its first action's score."""
+    def first_merits(self) -> Array:
+        """The merit of the best plan that starts with each action: (entries, actions)."""
         raise NotImplementedError
 
-    def rescored(self, policy: Array) -> tuple[Array, Array]:
-        scores = self.problem.replay(policy)[0].values()
-        return policy, sum((score.sum() for score in scores), jnp.zeros(()))
+    def sequence(self, first: Array) -> tuple[Array, Array]:
+        """The best sequence that starts with an action, and its score."""
+        raise NotImplementedError
 
     def posterior(self) -> tuple[Array, Array]:
         """q(u₁), and the variational free energy −log Z that it attains."""
@@ -191,6 +269,6 @@ class Solution:
         return -jax.grad(self._log_partition)(self.problem.gamma, self.problem.log_priors)
 
     def alternatives(self) -> tuple[Array, Array]:
-        """The best sequence that starts with each action, and its score."""
-        forced = logs.log(jnp.eye(self.problem.num_actions))
-        return jax.vmap(self.best)(forced)
+        """The best sequence that starts with each action, and its score, which is −inf if none."""
+        policies, scores = jax.vmap(self.sequence)(self.problem.actions)
+        return policies, jnp.where(self.first_merits()[0] > -jnp.inf, scores, -jnp.inf)

@@ -21,6 +21,7 @@ from efevi.model.structure import position
 from efevi.planners.planner import Planner
 from efevi.planners.problem import Problem, Solution
 from efevi.planners.reach import Reach, cut_block, cut_model
+from efevi.planners.ties import Ties
 from efevi.probability.joint import Block
 from efevi.pytree import float_dtype, is_traced
 from efevi.wiring import Form, factor_graph
@@ -38,7 +39,9 @@ class Options:
     has_novelty: bool
     has_bans: bool
     factorised: bool
+    ties: Ties
     memory_limit: float
+    may_search: bool
 
 
 shared_options = functools.cache(Options)
@@ -145,7 +148,9 @@ def problem_of(options: Options, request: Request) -> Problem:
         time=0 if request.time is None else jnp.asarray(request.time).astype(jnp.int32),
         has_bans=options.has_bans or bool(request.nodes),
         factorised=options.factorised,
+        ties=options.ties,
         memory_limit=options.memory_limit,
+        may_search=options.may_search,
     )
 
 

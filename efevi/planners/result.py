@@ -1,5 +1,6 @@
 """The record that every planner returns."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from efevi.graph.schedule import Schedule, compile_schedule
 from efevi.planners import answers
 from efevi.planners.answers import Alternatives, Summary
 from efevi.planners.closed_loop.contingent import ContingentPlan
+from efevi.planners.methods import PASSES, Method
 from efevi.planners.request import Options, Request, graph_of
 from efevi.pytree import visible
 
@@ -28,7 +30,7 @@ class Plan:
     action_probs : array, shape (actions,)
         q(u₁). For `ClosedLoop`, the softmax of γ times the action values.
     policy : int array, shape (horizon,)
-        The best sequence. Ties, within rounding, go to the lowest index. For `ClosedLoop`, the
+        The best sequence, with ties broken as `ties` says. For `ClosedLoop`, the
         actions taken if the most probable outcome always follows.
     action : int scalar
         The first action of `policy`.
@@ -54,6 +56,21 @@ class Plan:
     def status(self) -> Any:
         """An `efevi.Status`. If it is `NO_PLAN`, `action_probs` is all zeros."""
         return self._diagnostic(answers.STATUS, int)
+
+    @property
+    def method(self) -> Any:
+        """How the answer was found, such as ``"tree"`` or ``"merged lattice"``.
+
+        It is not available under `jit`. A batch of plans gives an array of names.
+        """
+        names = np.array([method.name.lower().replace("_", " ") for method in Method])
+        name = names[self._diagnostic(answers.METHOD, int)]
+        return name if name.ndim else str(name)
+
+    @property
+    def mode(self) -> Any:
+        """The most probable first action under `action_probs`, with ties broken as for `policy`."""
+        return self._diagnostic(answers.MODE, int)
 
     @property
     def exact(self) -> Any:
@@ -137,8 +154,10 @@ class Plan:
 
     @property
     def schedule(self) -> Schedule:
-        """The order of the messages in `graph`. Print it."""
-        return compile_schedule(self.graph)
+        """The order of the messages in `graph`, and the passes that ran them. Print it."""
+        ran = np.unique(self._diagnostic(answers.METHOD, int))
+        passes = tuple(line for method in ran for line in PASSES[Method(method)])
+        return dataclasses.replace(compile_schedule(self.graph), passes=passes)
 
     @property
     def action_label(self) -> Any:
@@ -165,4 +184,7 @@ class Plan:
     def __repr__(self) -> str:
         if not isinstance(self._numbers, np.ndarray) or self._numbers.ndim > 1:
             return f"Plan(action={self.action!r}, efe={self.efe!r})"
-        return f"Plan(action={self.action_label!r}, efe={float(self.efe):.6g}, exact={self.exact})"
+        shown = f"action={self.action_label!r}, efe={float(self.efe):.6g}, exact={self.exact}"
+        if not self.converged:
+            shown += f", converged=False, residual={self.residual:.2g}"
+        return f"Plan({shown})"

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
-from jax.scipy.sparse.linalg import gmres
 
 from efevi.graph import edges, sweep, terms
 from efevi.graph.schedule import Rule
 from efevi.graph.states import average
+from efevi.planners import broyden
 from efevi.planners.chain import Chain, Scores, state_scores
+from efevi.planners.methods import Method
 from efevi.planners.problem import Report
 from efevi.probability import joint, logs
 from efevi.probability.joint import Block
@@ -22,14 +23,6 @@ from efevi.probability.tables import pick
 
 FEWEST_PLAIN, MOST_PLAIN = 4, 32
 """The bounds on the undamped iterations that come before Broyden's method."""
-SECANTS = 40
-"""How many rank-one updates make up the estimate of the Jacobian."""
-SECANT_DECAY = 0.97
-"""The share of each update that is kept per iteration, since the Jacobian drifts."""
-LONGEST_STEP = 0.15
-"""The most that a score moves in one step, as a share of the largest score."""
-FAR_RESIDUAL = 0.02
-"""The residual, as a share of the largest score, from which steps are fully damped."""
 
 
 class _Iterate(NamedTuple):
@@ -42,15 +35,6 @@ class _Iterate(NamedTuple):
     free_energy: Array
     residual: Array
     number: Array
-
-
-class _Jacobian(NamedTuple):
-    """An estimate Σ_k outputs[k] inputs[k]ᵀ of how fresh scores depend on those sent."""
-
-    outputs: Array
-    """Shape (SECANTS, scores), newest first."""
-    inputs: Array
-    """Unit vectors, of the same shape."""
 
 
 @dataclasses.dataclass
@@ -127,24 +111,29 @@ def iterate(
     start = _Iterate(flat, flat, ahead, marginals, jnp.zeros(()), residual, jnp.int32(0))
     length = min(iterations, MOST_PLAIN) if adaptive else iterations
     (last, _), energies = lax.scan(one_iteration, (start, jnp.array(True)), length=length)
-    if adaptive:
+    is_unfinished = (last.residual > tolerance) & (last.number < iterations)
+    if adaptive and problem.may_search:
         # Only a context lets the scores on states change after the first iteration.
         parts = 2 if context else 1
         problem.reserve(
             f"VMP's adaptive damping at horizon {problem.horizon:,}",
-            4 * SECANTS * sum(part.size for part in flat[:parts]),
+            4 * broyden.SECANTS * sum(part.size for part in flat[:parts]),
             "Lower the horizon, give VMP a fixed damping, or raise memory_limit.",
         )
         last, energies = lax.cond(
-            (last.residual > tolerance) & (last.number < iterations),
+            is_unfinished,
             partial(_accelerate, improve, parts, tolerance),
             lambda *same: same,
             last,
             jnp.pad(energies, (0, iterations - length), mode="edge"),
         )
-    report = Report(False, iterations=last.number, residual=last.residual, free_energy=energies)
+    method = Method.STAGGERED_SWEEPS if staggered else Method.ITERATED_SWEEPS
+    report = Report(method, False, 0.0, last.number, last.residual, energies)
+    if adaptive and not problem.may_search:
+        report.needs_search = is_unfinished
+    scores = scored(last.sent).scores
     return Iterated(
-        problem, report, chain.states, scored(last.sent).scores, chain.wishful, last.marginals
+        problem, report, chain.states, scores, chain.goal_chances, chain.wishful, last.marginals
     )
 
 
@@ -171,15 +160,15 @@ def _accelerate(
     def sweep_with(x: Array, old: _Iterate) -> _Iterate:
         return improve(old._replace(due=as_scores(x)))
 
-    def goes_on(carry: tuple[_Iterate, _Jacobian, Array]) -> Array:
+    def goes_on(carry: tuple[_Iterate, broyden.Jacobian, Array]) -> Array:
         return (carry[0].residual > tolerance) & (carry[0].number < len(energies))
 
-    def one_iteration(carry: tuple[_Iterate, _Jacobian, Array]) -> tuple[Any, ...]:
+    def one_iteration(carry: tuple[_Iterate, broyden.Jacobian, Array]) -> tuple[Any, ...]:
         old, jacobian, history = carry
         x, fresh = vector(old.sent), vector(old.due)
-        step = _broyden_step(jacobian, x, fresh)
+        step = broyden.next_step(jacobian, x, fresh)
         new = sweep_with(x + step, old)
-        jacobian = _with_secant(jacobian, vector(new.sent) - x, vector(new.due) - fresh)
+        jacobian = broyden.with_secant(jacobian, vector(new.sent) - x, vector(new.due) - fresh)
         history = jnp.where(jnp.arange(len(history)) < old.number, history, new.free_energy)
         return lax.stop_gradient((new, jacobian, history))
 
@@ -190,50 +179,13 @@ def _accelerate(
         new = sweep_with(guess[0], start)
         return jax.tree.map(jnp.subtract, answer(new, new.due), guess)
 
-    nothing = jnp.zeros((SECANTS, len(vector(start.due))))
-    carry = lax.stop_gradient((start, _Jacobian(nothing, nothing), energies))
+    carry = lax.stop_gradient((start, broyden.no_jacobian(len(vector(start.due))), energies))
     last, _, history = lax.stop_gradient(lax.while_loop(goes_on, one_iteration, carry))
     x, marginals, energy = lax.custom_root(
-        change, answer(last, last.sent), lambda _, found: found, _solve_linear
+        change, answer(last, last.sent), lambda _, found: found, broyden.solve_linear
     )
     history = jnp.where(jnp.arange(len(history)) < last.number - 1, history, energy)
     return last._replace(sent=as_scores(x), marginals=marginals), history
-
-
-def _broyden_step(jacobian: _Jacobian, x: Array, fresh: Array) -> Array:
-    """The step d that solves ((1 + σ) I − J) d = F(x) − x, cut to `LONGEST_STEP`.
-
-    Far from a fixed point σ = 1, which is a damping of a half in directions that J knows nothing
-    of. Near one, σ falls to 0 with the residual, which leaves Newton's step.
-    """
-    outputs, inputs = jacobian
-    change, scale = fresh - x, jnp.max(jnp.maximum(jnp.abs(x), jnp.abs(fresh)))
-    dot = partial(jnp.dot, precision="highest")
-    diagonal = 1 + jnp.minimum(1, jnp.max(jnp.abs(change)) / (FAR_RESIDUAL * scale))
-    # By the Woodbury identity, the system has only one unknown for each secant.
-    system = diagonal * jnp.eye(SECANTS) - dot(inputs, outputs.T)
-    step = (change + dot(jnp.linalg.solve(system, dot(inputs, change)), outputs)) / diagonal
-    step = jnp.where(jnp.isfinite(step).all(), step, change / 2)  # The system can be singular.
-    return step * jnp.minimum(1, LONGEST_STEP * scale / logs.nonzero(jnp.max(jnp.abs(step))))
-
-
-def _with_secant(jacobian: _Jacobian, step: Array, effect: Array) -> _Jacobian:
-    """Broyden's update J ← J + (ΔF − J d) dᵀ / dᵀd, after which J maps the step d to its effect."""
-    outputs, inputs = SECANT_DECAY * jacobian.outputs[:-1], jacobian.inputs[:-1]
-    dot = partial(jnp.dot, precision="highest")
-    surprise = effect - dot(dot(inputs, step), outputs)
-    length = logs.nonzero(jnp.linalg.norm(step))
-    return _Jacobian(jnp.vstack([surprise / length, outputs]), jnp.vstack([step / length, inputs]))
-
-
-def _solve_linear(linear: Callable[[Any], Any], target: Any) -> Any:
-    """Solve linear(v) = target without forming a matrix, in a way that JAX can transpose."""
-
-    def solve(apply: Callable[[Any], Any], b: Any) -> Any:
-        tolerance = logs.rounding(b[0])
-        return gmres(apply, b, tol=tolerance, restart=60, maxiter=5, solve_method="incremental")[0]
-
-    return lax.custom_linear_solve(linear, target, solve, solve)
 
 
 def _one_slice_back(chain: Chain, gains: Scores, stale: Array) -> tuple[Array, Array]:

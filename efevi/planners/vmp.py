@@ -14,7 +14,7 @@ from efevi.planners.chain import Chain, chain_of, has_goal
 from efevi.planners.planner import Planner
 from efevi.planners.problem import Problem, Solution
 from efevi.planners.state_form import iterate
-from efevi.planners.trellis import Layers, Trellis
+from efevi.planners.trellis import Trellis, trellis_from
 from efevi.probability.tables import pick
 from efevi.wiring import Form, default_form
 
@@ -110,10 +110,11 @@ class VMP(Planner):
 
 def _as_trellis(chain: Chain) -> Trellis:
     """A chain with one known path per sequence, whose best sequence is a walk along indices."""
-    successor, scores = chain.states.moves.indices[0], chain.arc_scores()
+    successor, (on_action, on_state) = chain.states.moves.indices[0], chain.scores
+    scores = on_action + pick(on_state, successor, 1)
     here = jnp.argmax(chain.start).astype(jnp.int32)
-    layers = Layers(pick(successor, here), scores[1:], successor) if len(scores) > 1 else None
-    return Trellis(chain.problem, chain.report, 1, pick(scores[0], here), layers)
+    goal_chances = pick(chain.goal_chances, successor, 1)
+    return trellis_from(chain.problem, chain.report, here, scores, goal_chances, successor)
 
 
 def _without_unreachable_states(chain: Chain) -> Chain:

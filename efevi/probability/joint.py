@@ -5,7 +5,6 @@ import math
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -14,6 +13,7 @@ from efevi.probability.tables import Sparse, Table, column_probs, pick, rearrang
 from efevi.pytree import Record, static
 
 Axes = tuple[Any, ...]
+FEW_ENTRIES = 5
 
 
 class Block(Record):
@@ -105,11 +105,18 @@ def _push_flat(table: Table, values: Array, in_logs: bool) -> Array:
     if not isinstance(table, Sparse):
         return logs.log_matmul(table[..., 0], values)
     kept, _, others = values.shape
-    rows = (table.indices * kept + jnp.arange(kept)[:, None, None]).reshape(-1)
+    rows = table.indices * kept + jnp.arange(kept)[:, None, None]
     if in_logs:
         terms = (logs.log(table.probs) + values).reshape(-1, others)
-        return logs.segment_logsumexp(terms, rows, table.size * kept)
-    return jax.ops.segment_sum((table.probs * values).reshape(-1, others), rows, table.size * kept)
+        return logs.segment_logsumexp(terms, rows.reshape(-1), table.size * kept)
+    # Taken one at a time, a few entries per column leave no slow sum over them in the gradient.
+    entries = len(rows) if len(rows) <= FEW_ENTRIES else 1
+    total = jnp.zeros((table.size * kept, others))
+    for places, probs in zip(
+        jnp.split(rows, entries), jnp.split(table.probs, entries), strict=True
+    ):
+        total = total.at[places.reshape(-1)].add((probs * values).reshape(-1, others), mode="clip")
+    return total
 
 
 def push_all(

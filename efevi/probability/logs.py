@@ -131,14 +131,26 @@ def segment_logsumexp(logs: Array, segments: Array, count: int) -> Array:
     return log(jax.ops.segment_sum(jnp.exp(logs - shift[segments]), segments, count)) + shift
 
 
+def near_largest(values: Array, terms: int = 1) -> tuple[Array, Array]:
+    """The largest value along the last axis, and which ones are within rounding of it.
+
+    `terms` is how many numbers of size 1 each value's rounding error may come from.
+    """
+    largest = jnp.max(values, -1)
+    return largest, values >= (largest - rounding(values) * (terms + jnp.abs(largest)))[..., None]
+
+
+def first_true(flags: Array) -> Array:
+    """The lowest index along the last axis at which `flags` holds."""
+    count = flags.shape[-1]
+    if FEW_TO_MASK < count <= SMALL_TABLE:
+        return jnp.argmax(flags, -1).astype(jnp.int32)  # Slower to run, but quicker to compile.
+    return jnp.min(jnp.where(flags, jnp.arange(count, dtype=jnp.int32), count - 1), -1)
+
+
 def first_best(values: Array) -> Array:
     """The lowest index along the last axis that is within rounding of the largest."""
-    values, count = lax.stop_gradient(values), values.shape[-1]
-    best = jnp.max(values, -1, keepdims=True)
-    tied = values >= best - rounding(values) * (1 + jnp.abs(best))
-    if FEW_TO_MASK < count <= SMALL_TABLE:
-        return jnp.argmax(tied, -1).astype(jnp.int32)  # Slower to run, but quicker to compile.
-    return jnp.min(jnp.where(tied, jnp.arange(count, dtype=jnp.int32), count - 1), -1)
+    return first_true(near_largest(lax.stop_gradient(values))[1])
 
 
 def draw(probs: Array, uniform: Array) -> Array:

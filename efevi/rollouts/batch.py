@@ -73,7 +73,7 @@ def rollout(
     environment : Environment
         Its methods must be traceable, as `Simulator`'s are.
     steps : int, optional
-        The most actions in a trial. By default the agent's horizon.
+        The most actions in a trial. By default the agent's `steps`, or else its horizon.
     trials : int
     agents : int, optional
         By default 1, or as many as `per_agent` describes.
@@ -99,7 +99,7 @@ def rollout(
     varied = {name: _stacked(agent, name, values) for name, values in (per_agent or {}).items()}
     agents = _count_agents(agents, varied)
     check_environment(varied.get("model", agent.model), varied.get("environment", environment))
-    check_preference_rows(agent.model, agent.horizon + (not agent.countdown) * (steps - 1))
+    check_preference_rows(agent.model, agent.last_step_planned(steps))
 
     length = max(n for n in range(1, TRIALS_PER_CALL + 1) if trials % n == 0)
     program = Program(steps, length, after_trial, record)

@@ -70,7 +70,7 @@ def run_episodes(
     """Play episodes one after another, keeping what the agent learns.
 
     An episode ends when the environment is done, after `steps` actions (by default the agent's
-    horizon), or when no plan exists.
+    `steps`, or else its horizon), or when no plan exists.
 
     With ``replan=False`` the agent plans once and follows that plan to its end: the contingent
     plan of `ClosedLoop`, or the best sequence of the others. Unless it learns, episodes that open

@@ -53,13 +53,13 @@ class Trajectory(NamedTuple):
 
 
 def read_steps(agent: Agent, steps: Any) -> int:
-    """The most actions in a trial, which by default is the agent's horizon."""
+    """The most actions in a trial, which by default is the agent's `steps` or its horizon."""
     check_type("agent", agent, Agent, "an efevi.Agent")
-    steps = whole_number("steps", agent.horizon if steps is None else steps)
+    steps = whole_number("steps", agent.steps or agent.horizon if steps is None else steps)
     if steps > MAX_STEPS:
         raise ValueError(f"steps is {steps:,}, past the limit of {MAX_STEPS:,}.")
-    if agent.countdown and steps > agent.horizon:
-        raise ValueError(f"steps is {steps}, but the agent counts down from {agent.horizon}.")
+    if steps > (agent.trial_steps or MAX_STEPS):
+        raise ValueError(f"steps is {steps}, but the agent counts down from {agent.trial_steps}.")
     return steps
 
 

@@ -31,6 +31,7 @@ def deterministic_check(settings: Settings, intended: str = "R1") -> pd.DataFram
         gamma=settings.check_gamma,
         planner=efevi.VMP(),
         choose="marginal",
+        ties="index",  # The paper's path takes pymdp's lowest index among equal actions.
     )
     world = lexical_environment(1.0, prior=1.0 - READINGS.index(intended))
     rows = []

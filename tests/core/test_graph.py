@@ -111,6 +111,22 @@ def test_the_graph_is_forney_style_and_its_schedule_prints():
     assert "Transition(reading)" not in backward
 
 
+@pytest.mark.parametrize(
+    ("settings", "method", "printed"),
+    [
+        ({"planner": efevi.OpenLoop()}, "tree", "merging none"),
+        ({"planner": efevi.OpenLoop(8)}, "lattice", "joining those that are equal"),
+        ({"planner": efevi.VMP(form="state")}, "iterated sweeps", "in each iteration"),
+        ({"planner": efevi.ClosedLoop(8, rounds=1)}, "contingent", "branching on outcomes"),
+    ],
+)
+def test_the_schedule_prints_the_passes_that_ran(settings, method, printed):
+    plan = efevi.plan(lexical_model(), horizon=4, **settings)
+    assert plan.method == method
+    assert printed in str(plan.schedule)
+    assert ("backward" in str(plan.schedule)) == (method != "tree")
+
+
 def test_a_factor_that_no_term_reads_is_not_scheduled():
     plan = efevi.plan(
         lexical_model().replace(C=[[0, 0, 0, 1, 0], None, None]),

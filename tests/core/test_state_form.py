@@ -227,3 +227,8 @@ def test_the_gradient_at_a_high_gamma_survives_float32():
 
     slope = float(chance(16.2) - chance(15.8)) / 0.4
     assert jax.jit(jax.grad(chance))(16.0) == pytest.approx(slope, rel=0.05)
+
+
+def test_a_plan_that_did_not_converge_prints_that(maze):
+    assert "converged=False" in repr(efevi.plan(maze, horizon=4, planner=STAGGERED))
+    assert "converged" not in repr(efevi.plan(maze, horizon=4))

@@ -9,7 +9,8 @@ import pytest
 import efevi
 from comparisons import models
 from comparisons.__main__ import main
-from comparisons.parity import cue_chain, environments, lexical, merged
+from comparisons.long import held_out
+from comparisons.parity import cue_chain, environments, lattice, lexical, long, merged
 from comparisons.parity.report import exact_row
 from efevi.interop import comparison
 
@@ -57,6 +58,22 @@ def test_pymdps_cue_chain_rows_fail_if_a_cue_is_in_sight(first_cue, is_out_of_si
     monkeypatch.setattr(cue_chain, "OWN_HORIZONS", [1])
     monkeypatch.setattr(cue_chain, "HOOK_HORIZONS", [])
     assert cue_chain.run() == is_out_of_sight
+
+
+@pytest.mark.parametrize("family", lattice.FAMILIES)
+def test_the_exact_lattice_agrees_with_pymdp(family):
+    row = lattice.exact_lattice_row("float32", family, range(1))
+    assert row["ok"] and row["method"] == "lattice"
+
+
+def test_the_quick_part_of_the_long_check(monkeypatch):
+    families = [held_out.thin_ice, held_out.two_rovers]
+    *_, total = long.rows(families, cases=2, seed=0)
+    assert total["ok"] and total["method"] == "merged lattice" and total["TV cases"] >= 3
+
+    plan = efevi.plan
+    monkeypatch.setattr(efevi, "plan", lambda **case: plan(**case | {"epistemic": 0.0}))
+    assert not next(long.rows(families[:1], cases=1, seed=0))["ok"]
 
 
 def test_a_merged_plan_is_close_but_does_not_count_as_exact(early_merging):

@@ -7,6 +7,7 @@ node, the bonus, and then a belief that was not kept follows the nearest one tha
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +18,11 @@ from efevi.graph import edges, terms
 from efevi.graph.schedule import Rule
 from efevi.planners import lattice
 from efevi.planners.closed_loop.search import Lattice
-from efevi.planners.closed_loop.space import Row, Space, by_outcome, unless
+from efevi.planners.closed_loop.space import Row, Space, by_outcome
 from efevi.planners.problem import Problem
 from efevi.probability import logs
 from efevi.probability.tables import pick
+from efevi.pytree import unless
 
 WORST = -1e20
 """Stands for −inf where plans are only compared."""
@@ -31,6 +33,8 @@ class Decisions(NamedTuple):
 
     values: Array
     """Of each action, in units of −G."""
+    merits: Array
+    """Of each action, with the entries of a merit (see `ties`) on axis 2."""
     policy: Array
     links: Array
     """The next node for each action and outcome, whether or not its belief was kept."""
@@ -41,6 +45,8 @@ class Decisions(NamedTuple):
 class _Ahead(NamedTuple):
     vectors: Array
     bonus: Array
+    tie_breaks: Array
+    """The entries of each node's merit that follow its value, shape (nodes, entries)."""
     beliefs: Row
     used: Array
 
@@ -61,20 +67,27 @@ def rewards(problem: Problem, space: Space, rules: Sequence[Rule], t: Array) -> 
     return problem.weigh(t, on_action), problem.weigh(t, on_state)
 
 
+def goal_chances(problem: Problem, space: Space, t: Array) -> Array:
+    """The probability that each state meets the goal."""
+    goal = problem.reaching_goal
+    return lax.stop_gradient(rewards(goal, space, goal.schedule.rules, t)[1])
+
+
 def back_up(problem: Problem, space: Space, found: Lattice, soft: bool) -> tuple[Decisions, Array]:
-    """Sweep from the last step to the first. Also returns each step's `_merit`."""
+    """Sweep from the last step to the first. Also returns each step's `_successor_scores`."""
 
     def one_step(ahead: _Ahead, step: tuple[Array, Lattice, Any]) -> tuple[_Ahead, Any]:
         t, layer, priors = step
-        (vectors, bonus, decisions), merit = unless(
+        (*worth, decisions), successor_scores = unless(
             problem.is_over(t),
             lambda: _Step(problem, space, soft, t, ahead, priors).run(layer),
         )
-        return _Ahead(vectors, bonus, layer.beliefs, layer.used), (decisions, merit)
+        return _Ahead(*worth, layer.beliefs, layer.used), (decisions, successor_scores)
 
     width = found.links.shape[1]
     beliefs = jax.tree.map(lambda part: jnp.zeros_like(part[0]), found.beliefs)
-    last = _Ahead(jnp.zeros((width, space.shape.states)), jnp.zeros(width), beliefs, jnp.int32(0))
+    vectors, bonus = jnp.zeros((width, space.shape.states)), jnp.zeros(width)
+    last = _Ahead(vectors, bonus, problem.order.merit(bonus)[1:].T, beliefs, jnp.int32(0))
     steps = (problem.times, found, (problem.log_priors, problem.prior_scores))
     return lax.scan(one_step, last, steps, reverse=True)[1]
 
@@ -89,26 +102,29 @@ class _Step:
         self.log_prior, self.prior_score = (p + jnp.zeros(space.num_actions) for p in priors)
         linear, self.bonus_rules = split_rules(problem)
         self.on_action, self.on_state = rewards(problem, space, linear, t)
+        self.goal_chances = goal_chances(problem, space, t)
 
-    def run(self, layer: Lattice) -> tuple[tuple[Array, Array, Decisions], Array]:
-        merit = self._merit()
-        nodes = (layer.beliefs, self._complete(layer, merit))
+    def run(self, layer: Lattice) -> tuple[tuple[Array, Array, Array, Decisions], Array]:
+        successor_scores = self._successor_scores()
+        nodes = (layer.beliefs, self._complete(layer, successor_scores))
         return self.space.map_live(
             lambda node: self._decide(*node), nodes, layer.used, slopes=True
-        ), merit
+        ), successor_scores
 
-    def _merit(self) -> Array:
+    def _successor_scores(self) -> Array:
         """A (states, next nodes) table, whose product with a belief ranks the nodes for it."""
         space, ahead = self.space, lax.stop_gradient(self.ahead)
-        merit = ahead.vectors
+        successor_scores = ahead.vectors
         if self.bonus_rules:
             dense = jax.vmap(lambda row: space.block(row).values.reshape(-1))(ahead.beliefs)
-            merit = dense / logs.nonzero(jnp.linalg.norm(dense, axis=1, keepdims=True))
+            successor_scores = dense / logs.nonzero(jnp.linalg.norm(dense, axis=1, keepdims=True))
         return jnp.where(
-            jnp.arange(len(merit)) < ahead.used, jnp.maximum(merit.T, WORST), 2 * WORST
+            jnp.arange(len(successor_scores)) < ahead.used,
+            jnp.maximum(successor_scores.T, WORST),
+            2 * WORST,
         )
 
-    def _complete(self, layer: Lattice, merit: Array) -> Array:
+    def _complete(self, layer: Lattice, successor_scores: Array) -> Array:
         """Link each outcome whose belief was not kept to the node that suits it best."""
         space, best = self.space, lattice.best_column
 
@@ -116,13 +132,15 @@ class _Step:
             def after(action: Array) -> Array:
                 predicted = space.predict(belief, action)
                 return jnp.where(
-                    space.chances(predicted) > 0, best(space.chances(predicted, merit)), generic
+                    space.chances(predicted) > 0,
+                    best(space.chances(predicted, successor_scores)),
+                    generic,
                 )
 
             return lax.stop_gradient(space.states.over_actions(after))
 
         # An outcome that this node rules out may still meet a belief that borrows its plan.
-        generic = best(by_outcome(lax.stop_gradient(space.emissions), merit))
+        generic = best(by_outcome(lax.stop_gradient(space.emissions), successor_scores))
         chosen = lax.cond(
             layer.overflowed,
             lambda: space.map_live(own_best, lax.stop_gradient(layer.beliefs), layer.used),
@@ -130,25 +148,27 @@ class _Step:
         )
         return jnp.where(layer.links >= 0, layer.links, chosen)
 
-    def _decide(self, belief: Row, links: Array) -> tuple[Array, Array, Decisions]:
-        space, actions = self.space, jnp.arange(self.space.num_actions, dtype=jnp.int32)
-        linear, bonus, likely = jax.vmap(lambda u, link: self._weigh(belief, u, link))(
-            actions, links
-        )
+    def _decide(self, belief: Row, links: Array) -> tuple[Array, Array, Array, Decisions]:
+        space, order, actions = self.space, self.problem.order, self.problem.actions
+        weigh = jax.vmap(partial(self._weigh, belief))
+        linear, bonus, tie_breaks, likely = weigh(actions, links)
         values = linear + bonus
+        merits = lax.stop_gradient(jnp.vstack([values + self.prior_score, tie_breaks.T]))
         if self.soft:
             policy = logs.softmax(logs.scale(self.problem.gamma, values) + self.log_prior)
             # With every action forbidden, any one of them carries the −inf back.
             policy = policy.at[0].add(policy.sum() == 0)
             vector = logs.expect(policy[:, None], jax.vmap(self._vector)(actions, links), 0)
         else:
-            action = logs.first_best(values + self.prior_score)
+            action = order.first_best(merits)
             policy = jax.nn.one_hot(action, space.num_actions)
             vector = self._vector(action, pick(links, action))
-        return vector, logs.expect(policy, bonus), Decisions(values, policy, links, likely)
+        own = lax.stop_gradient(order.delayed(logs.expect(policy, merits, 1)))
+        decisions = Decisions(values, merits, policy, links, likely)
+        return vector, logs.expect(policy, bonus), own[1:], decisions
 
-    def _weigh(self, belief: Row, action: Array, links: Array) -> tuple[Array, Array, Array]:
-        """An action's linear value, its bonus, and the node after its most probable outcome."""
+    def _weigh(self, belief: Row, action: Array, links: Array) -> tuple[Array, Array, Array, Array]:
+        """An action's linear value, bonus and tie-breaks, and its most probable next node."""
         space, problem = self.space, self.problem
         predicted = space.predict(belief, action)
         chances = space.chances(predicted)
@@ -164,7 +184,11 @@ class _Step:
                 self.t, terms.score(self.bonus_rules, local, problem.step(self.t))
             )
             bonus += logs.expect(chances, pick(self.ahead.bonus, links))
-        return linear, bonus, pick(links, logs.first_best(chances))
+        goal_chance = logs.expect(predicted.weights, space.at(self.goal_chances, predicted))
+        tie_breaks = problem.order.merit(0, goal_chance)[1:] + logs.expect(
+            chances[:, None], pick(self.ahead.tie_breaks, links), 0
+        )
+        return linear, bonus, tie_breaks, pick(links, logs.first_best(chances))
 
     def _vector(self, action: Array, links: Array) -> Array:
         reached = self.on_state + self.space.after_outcomes(self.ahead.vectors, links)

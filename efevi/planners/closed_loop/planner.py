@@ -14,6 +14,7 @@ from efevi.planners.closed_loop.backup import split_rules
 from efevi.planners.closed_loop.rounds import search_and_back_up
 from efevi.planners.closed_loop.solution import Branching
 from efevi.planners.closed_loop.space import Shape, Space
+from efevi.planners.methods import Method
 from efevi.planners.planner import Planner
 from efevi.planners.problem import Problem, Report, Solution
 from efevi.probability import joint
@@ -82,7 +83,7 @@ class ClosedLoop(Planner):
             problem, space, start, width, self.rounds if width < most else 1, soft
         )
         exact = ~found.overflowed.any() & ~problem.may_miss_a_ban(found.beliefs.weights)
-        report = Report(exact, merged=found.dropped.max())
+        report = Report(Method.CONTINGENT, exact, merged=found.dropped.max())
         return Branching(problem, report, space, found.beliefs, found.used, decisions)
 
 

@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from efevi.graph import sweep
-from efevi.planners.closed_loop.backup import Decisions, back_up, rewards, split_rules
+from efevi.planners.closed_loop.backup import Decisions, back_up, goal_chances, rewards, split_rules
 from efevi.planners.closed_loop.search import Guide, Lattice, search
-from efevi.planners.closed_loop.space import Row, Space, unless
+from efevi.planners.closed_loop.space import Row, Space
 from efevi.planners.problem import Problem
-from efevi.probability import logs
+from efevi.pytree import unless
 
 
 class Round(NamedTuple):
@@ -27,15 +26,17 @@ def search_and_back_up(
     """Search and back up, again and again under the last plan, and keep the best round."""
     informed = lax.stop_gradient(informed_values(problem, space, split_rules(problem)[0])[1])
 
-    def one_round(policy: Array, merit: Array | None, number: Array) -> tuple[Round, Array]:
+    def one_round(
+        policy: Array, successor_scores: Array | None, number: Array
+    ) -> tuple[Round, Array]:
         seeds = number * problem.horizon + problem.times
-        guide = Guide(informed, *lax.stop_gradient((policy, merit)), seeds)
+        guide = Guide(informed, *lax.stop_gradient((policy, successor_scores)), seeds)
         found = search(problem, _frozen(space), lax.stop_gradient(start), width, guide)
         # The root keeps its own weights, through which the gradient in the belief flows.
         beliefs = found.beliefs._replace(weights=found.beliefs.weights.at[0, 0].set(start.weights))
         found = found._replace(beliefs=beliefs)
-        decisions, merit = back_up(problem, space, found, soft)
-        return Round(found, decisions), merit
+        decisions, successor_scores = back_up(problem, space, found, soft)
+        return Round(found, decisions), successor_scores
 
     no_plan = jnp.zeros((problem.horizon, width, problem.num_actions))
     if rounds == 1:
@@ -44,13 +45,13 @@ def search_and_back_up(
     compare = not soft and not split_rules(problem)[1]
 
     def improve(best: Round, earlier: Any, number: Array) -> tuple[Round, Any]:
-        new, merit = compiled(*earlier, number)
+        new, successor_scores = compiled(*earlier, number)
         if compare:
             worse = (number > 0) & (
                 new.decisions.values[0, 0].max() < best.decisions.values[0, 0].max()
             )
             best = jax.tree.map(partial(jnp.where, worse), best, new)
-        return best if compare else new, (new.decisions.policy, merit)
+        return best if compare else new, (new.decisions.policy, successor_scores)
 
     def unless_settled(carry: tuple[Round, Any], number: Array) -> tuple[Any, None]:
         settled = (number > 0) & ~carry[0].found.overflowed.any()
@@ -73,16 +74,21 @@ def _frozen(space: Space) -> Space:
 
 def informed_values(problem: Problem, space: Space, rules: Any) -> tuple[Array, Array]:
     """If the state were always known: its value now, and its best action at each step."""
+    order = problem.order
 
     def one_step(ahead: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         t, prior = step
 
         def back() -> tuple[Array, Array]:
             on_action, on_state = rewards(problem, space, rules, t)
-            values = on_action + space.states.arrive(on_state + ahead, wishful=False) + prior
-            return sweep.max_over_actions(values), logs.first_best(values)
+            reached = ahead + order.merit(on_state, goal_chances(problem, space, t))
+            merits = jnp.stack([space.states.arrive(entry, wishful=False) for entry in reached])
+            merits = lax.stop_gradient(merits.at[0].add(on_action + prior))
+            return order.delayed(order.best(merits)), order.first_best(merits)
 
         return unless(problem.is_over(t), back)
 
     allowed = jnp.where(problem.log_priors > -jnp.inf, 0.0, -jnp.inf)
-    return lax.scan(one_step, jnp.zeros(space.shape.states), (problem.times, allowed), reverse=True)
+    last = order.merit(jnp.zeros(space.shape.states))
+    merits, actions = lax.scan(one_step, last, (problem.times, allowed), reverse=True)
+    return merits[0], actions

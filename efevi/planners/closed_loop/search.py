@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array, lax
 
 from efevi.planners import lattice
-from efevi.planners.closed_loop.space import Row, Space, gathered, unless
+from efevi.planners.closed_loop.space import Row, Space, gathered
 from efevi.planners.problem import Problem
 from efevi.probability import logs
 from efevi.probability.tables import as_sparse, pick
+from efevi.pytree import unless
 
 RANDOM_ACTIONS = 0.2
 ONLY_ROUND = 0.02
@@ -43,7 +44,7 @@ class Guide(NamedTuple):
     """The best action in each state, were it known, shape (steps, states)."""
     policy: Array
     """The earlier plan's distribution over actions, shape (steps, nodes, actions)."""
-    merit: Array | None
+    successor_scores: Array | None
     """How well each of its next nodes suits each state, shape (steps, states, nodes)."""
     seed: Array
 
@@ -122,7 +123,7 @@ def _grow(
     live = (chances > 0) & (number < count * shape[1] * shape[2])
     twin = lattice.first_twins(keys, live)
     weights = logs.normalise(jnp.where(live, jnp.stack([informed, followed]), 0), 1)
-    weights *= np.array([[1], [ONLY_ROUND if guide.merit is None else 1]], weights.dtype)
+    weights *= np.array([[1], [ONLY_ROUND if guide.successor_scores is None else 1]], weights.dtype)
     totals = jax.ops.segment_sum(weights.T, twin, len(twin))
     rank = totals[:, 0] + totals[:, 1]
     # Priority sampling: a light belief that is kept takes on the weight of those that were not,
@@ -153,8 +154,8 @@ def _grow(
             total[0] * logs.normalise(informed.weights) + REVEALED * total[1] * posterior,
             total[1],
             jnp.int32(0)
-            if guide.merit is None
-            else lattice.best_column(posterior @ space.at(guide.merit, belief)),
+            if guide.successor_scores is None
+            else lattice.best_column(posterior @ space.at(guide.successor_scores, belief)),
         )
 
     following = space.map_live(materialise, (sources, kept_totals), choice.used)

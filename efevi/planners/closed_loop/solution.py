@@ -40,18 +40,18 @@ class Branching(Solution):
         return jnp.any((root.weights > 0) & (self.space.at(chances, root) > 0))
 
     def _actions(self) -> Array:
-        return logs.first_best(self.decisions.values + self.problem.prior_scores[:, None])
+        return self.problem.order.first_best(jnp.moveaxis(self.decisions.merits, 2, 0))
 
-    def best(self, opening: Array) -> tuple[Array, Array]:
-        values = self.decisions.values[0, 0]
-        first = logs.first_best(values + self.problem.prior_scores[0] + opening)
+    def first_merits(self) -> Array:
+        return self.decisions.merits[0, 0]
 
+    def sequence(self, first: Array) -> tuple[Array, Array]:
         def follow(node: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
             action = pick(step[0], node)
             return step[1][node, action], action
 
         steps = (self._actions().at[0, 0].set(first), self.decisions.likely)
-        return lax.scan(follow, jnp.int32(0), steps)[1], pick(values, first)
+        return lax.scan(follow, jnp.int32(0), steps)[1], pick(self.decisions.values[0, 0], first)
 
     def _chances(self, belief: Row, action: Array) -> Array:
         return self.space.chances(self.space.predict(belief, action))

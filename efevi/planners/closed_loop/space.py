@@ -195,13 +195,3 @@ def by_outcome(table: Table, values: Array) -> Array:
 def gathered(weights: Array, owners: Array | None) -> Array:
     """Move the weight of each repeated state onto the entry that stands for it."""
     return weights if owners is None else jnp.zeros_like(weights).at[owners].add(weights)
-
-
-def unless(skip: Array | bool, function: Callable[..., Any], *inputs: Any) -> Any:
-    """Call a function, or return zeros of its result's shape at no cost."""
-    if skip is False:
-        return function(*inputs)
-    run = jax.jit(function)  # So that finding the shape and running share one trace.
-    shapes = run.eval_shape(*inputs)
-    zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
-    return lax.cond(skip, lambda *_: zeros, run, *inputs)

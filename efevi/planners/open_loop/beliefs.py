@@ -61,37 +61,69 @@ class Beliefs:
         root = jax.tree.map(lambda values: values[..., None], problem.blocks(self.moving))
         return root, problem.timeline(problem.blocks(self.still))
 
+    def still_before(self, context: list[Block], t: int | Array) -> list[Block]:
+        """The blocks that no action changes, as step `t` finds them."""
+        return [block.replace(values=block.values[t]) for block in context[: len(self.still)]]
+
     def expand(self, parents: Layer, count: int, context: list[Block], t: int | Array) -> Layer:
         """Each parent's belief after each action, with trailing axes (actions, parents)."""
-        before = [block.replace(values=block.values[t]) for block in context[: len(self.still)]]
+        still = self.still_before(context, t)
 
         def after(block: Block) -> Block:
-            table = self._joint_table(block.axes)
+            table = self.joint_table(block.axes)
             if table is None:
-                return self._by_factor(block.axes, terms.as_previous(parents), count, before)
+                predict = partial(self._by_factor, block.axes, count, still, parents)
+                each_action = jax.vmap(predict, -1, -2, axis_size=self.problem.num_actions)
+                return Block(block.axes, each_action(self._driven(block.axes)))
             if self.problem.horizon == 1 and table.ndim == 3 and table.shape[1] <= FEW_ACTIONS:
                 return Block(block.axes, _in_stored_order(table, block.values))
             values = jnp.tensordot(table, block.values, len(block.axes), precision="highest")
             return Block(block.axes, values)
 
-        return [after(block) for block in parents]
+        return jax.tree.map(self.problem.keep_possible, [after(block) for block in parents])
 
-    def _by_factor(self, group: Axes, parents: Layer, count: int, context: list[Block]) -> Block:
-        """Predict a group through the tables of its factors, one after another."""
+    def pull_back(self, slopes: Block, parents: Layer, still: list[Block]) -> Layer:
+        """The transpose of `expand` for one block, with a leading axis for the actions.
+
+        `slopes` has trailing axes (actions, parents), and the result is shaped like `parents`.
+        """
+        count = slopes.values.shape[-1]
+
+        def pull(driven: dict[str, joint.Conditional], values: Array) -> Layer:
+            predict = partial(self._by_factor, slopes.axes, count, still, driven=driven)
+            return jax.vjp(predict, parents)[1](values)[0]
+
+        return jax.vmap(pull, (-1, -2))(self._driven(slopes.axes), slopes.values)
+
+    def _driven(self, group: Axes) -> dict[str, joint.Conditional]:
+        """The tables of a group that an action selects, with the joint action on the last axis."""
         steps = {edge: self.schedule.transitions[edge] for edge in group}
-        driven = {e: t.by_joint_action() for e, t in steps.items() if edges.ACTION in t.inputs}
+        return {
+            e: step.by_joint_action() for e, step in steps.items() if edges.ACTION in step.inputs
+        }
 
-        def child(driven: dict[str, joint.Conditional], parent: list[Block]) -> Block:
-            # The tables that no action selects go first, and so run once for all actions.
-            order = tuple(sorted(group, key=driven.__contains__))
-            return joint.marginal(joint.predict(steps | driven, parent + context, [order]), group)
+    def _by_factor(
+        self,
+        group: Axes,
+        count: int,
+        still: list[Block],
+        parents: Layer,
+        driven: dict[str, joint.Conditional],
+    ) -> Array:
+        """Predict a group under one action, through the tables of its factors in turn."""
+        # The tables that no action selects go first, and so run once for all actions.
+        order = sorted(group, key=driven.__contains__)
+        steps = [driven.get(edge, self.schedule.transitions[edge]) for edge in order]
+        inputs = (*joint.union(step.inputs for step in steps), "belief")
+        read = [
+            Block((*block.axes, "belief"), block.values)
+            for block in terms.as_previous(parents)
+            if {*block.axes} & {*inputs}
+        ]
+        before = joint.marginal([*read, *still, Block(("belief",), jnp.ones(count))], inputs)
+        return joint.push_all(steps, before, (*group, "belief")).values
 
-        each_parent = jax.vmap(child, (None, -1), -1, axis_size=count)
-        return jax.vmap(each_parent, (-1, None), -2, axis_size=self.problem.num_actions)(
-            driven, parents
-        )
-
-    def _joint_table(self, group: Axes) -> Array | None:
+    def joint_table(self, group: Axes) -> Array | None:
         """p(group | action, group before), if one matrix product is the quickest way to predict."""
         steps = [self.schedule.transitions[edge] for edge in group]
         axes = (*group, edges.ACTION, *(edges.previous(edges.name(edge)) for edge in group))
@@ -156,8 +188,9 @@ class Beliefs:
             return self._parts(rules, terms.as_previous(parent) + child + now, t, u)
 
         each_parent = jax.vmap(score, (-1, -1, 0 if t.ndim else None, None), axis_size=count)
-        actions = jnp.arange(self.problem.num_actions, dtype=jnp.int32)
-        return jax.vmap(each_parent, (None, -2, None, 0))(parents, children, t, actions)
+        return jax.vmap(each_parent, (None, -2, None, 0))(
+            parents, children, t, self.problem.actions
+        )
 
 
 def _in_stored_order(table: Array, parents: Array) -> Array:

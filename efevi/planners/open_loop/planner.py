@@ -4,10 +4,10 @@ import dataclasses
 
 from efevi.errors import whole_number
 from efevi.planners import lattice
-from efevi.planners.open_loop import merging, tree
+from efevi.planners.open_loop import guides, search, tree
 from efevi.planners.open_loop.beliefs import Beliefs
 from efevi.planners.planner import Planner
-from efevi.planners.problem import Problem, Report, Solution
+from efevi.planners.problem import Problem, Solution
 from efevi.planners.trellis import Trellis
 from efevi.wiring import Form
 
@@ -25,8 +25,9 @@ class OpenLoop(Planner):
     """pymdp's posterior over action sequences, on any model, in time linear in the horizon.
 
     Sequences that predict the same belief share a node. The answer is exact while the distinct
-    beliefs of each step fit `width`. Past that, the least promising merge into their nearest
-    kept belief, and `Plan.merged` says how much weight they held.
+    beliefs of each step fit `width`. Past that, the others merge into their nearest kept belief,
+    `Plan.merged` says how much weight they held, and narrower searches improve the best sequence.
+    That sequence breaks no constraint, and `Plan.efe` is its true G.
 
     Parameters
     ----------
@@ -44,20 +45,20 @@ class OpenLoop(Planner):
         most = self.width * max(_unmerged_leaves(beliefs), UNMERGED_WORK / beliefs.work)
         depth = tree.depth_to_pass(actions, self.width)
         if depth >= problem.horizon or tree.depth_to_pass(actions, most) > problem.horizon:
-            return self._whole_tree(beliefs)
-        beliefs = Beliefs(lattice.guarded(problem, _NO_GRADIENT, observations=False))
+            return self._whole_tree(Beliefs(problem.with_possible_moves()))
+        problem = lattice.guarded(problem, _NO_GRADIENT, observations=False).with_possible_moves()
         width = min(self.width, actions**depth)
-        self._reserve(beliefs, width * actions, width * actions * (width + 5 * problem.horizon))
-        return merging.solve(beliefs, depth, width)
+        # Each step stores its nodes, and the narrow lattices their messages as well.
+        per_step = width * (12 * actions + 3 * beliefs.size) + guides.numbers_per_step(beliefs)
+        self._reserve(beliefs, 2 * width * actions, width**2 * actions + problem.horizon * per_step)
+        return search.solve(problem, width)
 
     def _whole_tree(self, beliefs: Beliefs) -> Trellis:
         problem, actions = beliefs.problem, beliefs.problem.num_actions
         leaves = max(BRANCH_WORK / beliefs.work, lattice.DEFAULT_WIDTH)
         depth = min(tree.depth_to_pass(actions, leaves), problem.horizon)
-        self._reserve(beliefs, 2 * actions**depth, 4 * actions**problem.horizon)
-        scores, may_miss_a_ban = tree.score_all(beliefs, *beliefs.start(), depth)
-        report = Report(beliefs.keeps_correlations & ~may_miss_a_ban)
-        return Trellis(problem, report, problem.horizon, scores, None)
+        self._reserve(beliefs, 2 * actions**depth, 6 * actions**problem.horizon)
+        return tree.solve(beliefs, depth)
 
     def _reserve(self, beliefs: Beliefs, held: int, other_numbers: int) -> None:
         problem = beliefs.problem

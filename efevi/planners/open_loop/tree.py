@@ -1,26 +1,21 @@
-"""Score every sequence of actions up to some depth, merging nothing."""
+"""Score every sequence of actions, merging nothing."""
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from efevi.planners.methods import Method
 from efevi.planners.open_loop.beliefs import Beliefs, Layer, flatten
+from efevi.planners.problem import Report
+from efevi.planners.trellis import Openings, Trellis
 from efevi.probability import logs
 from efevi.probability.joint import Block
 from efevi.probability.tables import pick
-
-
-class Tree(NamedTuple):
-    """Sequences are in pymdp's order: the first action changes slowest."""
-
-    scores: Array
-    leaves: Layer
-    may_miss_a_ban: Array
 
 
 def depth_to_pass(actions: int, count: float) -> int:
@@ -28,57 +23,69 @@ def depth_to_pass(actions: int, count: float) -> int:
     return next(d for d in itertools.count(1) if actions**d > count or actions == 1)
 
 
-def grow(
-    beliefs: Beliefs, root: Layer, context: list[Block], depth: int, trunk: Sequence[Array] = ()
-) -> Tree:
-    """All sequences of `depth` actions that begin with those of `trunk`."""
+def solve(beliefs: Beliefs, branch_depth: int) -> Trellis:
+    """Score the whole tree, a branch at a time so that its beliefs never fill memory."""
+    problem, (root, context) = beliefs.problem, beliefs.start()
+    if branch_depth >= problem.horizon:
+        totals, may_miss_a_ban = _score_branch(beliefs, root, context, ())
+    else:
+        trunks = list(_paths(problem.num_actions, problem.horizon - branch_depth)[0])
+        totals, may_miss_a_ban = lax.map(partial(_score_branch, beliefs, root, context), trunks)
+    report = Report(Method.TREE, beliefs.keeps_correlations & ~may_miss_a_ban.any())
+    return Trellis(problem, report, Openings(problem.horizon, *map(jnp.ravel, totals)), None)
+
+
+def _score_branch(
+    beliefs: Beliefs, root: Layer, context: list[Block], trunk: Sequence[Array]
+) -> tuple[tuple[Array, Array, Array], Array]:
+    """The arrays of `Openings` for the sequences that begin with the actions of `trunk`.
+
+    Also returns whether a ban may have been missed.
+    """
     problem, actions = beliefs.problem, beliefs.problem.num_actions
-    counts = [actions ** max(t - len(trunk), 0) for t in range(depth)]
+    counts = [actions ** max(t - len(trunk), 0) for t in range(problem.horizon)]
     parents, children = [root], []
     for t, count in enumerate(counts):
         children.append(beliefs.expand(parents[-1], count, context, t))
         taken = trunk[t] if t < len(trunk) else None
         parents.append(flatten(children[-1]) if taken is None else _after(children[-1], taken))
 
-    # One call scores all the levels, so that the rules are compiled once.
-    times = jnp.asarray(np.repeat(np.arange(depth, dtype=np.int32), counts))
-    scores = beliefs.score(_joined(parents[:-1]), _joined(children), len(times), context, times)
-    moves, nodes = _paths(actions, depth - len(trunk))
-    steps = pick(scores.reshape(-1), moves * len(times) + len(trunk) + nodes[:-1])
-    totals = logs.add_rows(problem.weigh(problem.times[len(trunk) : depth, None], steps))
-    for t, action in enumerate(trunk):
-        totals += problem.weigh(problem.times[t], pick(scores[:, t], action))
-    return Tree(
-        totals,
-        jax.tree.map(lambda x: pick(x, nodes[-1] - nodes[-1, 0], -1), parents[-1]),
-        problem.may_miss_a_ban((parents, context)),
+    times = jnp.asarray(np.repeat(np.arange(problem.horizon, dtype=np.int32), counts))
+    moves, nodes = _paths(actions, problem.horizon - len(trunk))
+    arcs = moves * len(times) + len(trunk) + nodes
+
+    def by_step(scorer: Beliefs) -> tuple[Array, Array]:
+        """The discounted scores of the trunk's steps, and of each (later step, sequence)."""
+        # One call scores all the levels, so that the rules are compiled once.
+        scores = scorer.score(_joined(parents[:-1]), _joined(children), len(times), context, times)
+        scores = scorer.problem.weigh(times, scores)
+        shared = jnp.array([pick(scores[:, t], action) for t, action in enumerate(trunk)])
+        return shared, pick(scores.reshape(-1), arcs)
+
+    def total(shared: Array, later: Array) -> Array:
+        return shared.sum() + logs.add_rows(later)
+
+    shared, later = by_step(beliefs)
+    earliness = -total(
+        problem.times[: len(trunk)] * logs.finite(shared),
+        problem.times[len(trunk) :, None] * logs.finite(later),
+    )
+    goal_chance = total(*by_step(Beliefs(problem.reaching_goal)))
+    return (total(shared, later), goal_chance, earliness), problem.may_miss_a_ban(
+        (parents, context)
     )
 
 
-def score_all(
-    beliefs: Beliefs, root: Layer, context: list[Block], branch_depth: int
-) -> tuple[Array, Array]:
-    """The whole tree's scores, a branch at a time so that its beliefs never fill memory."""
-    horizon, actions = beliefs.problem.horizon, beliefs.problem.num_actions
-
-    def branch(trunk: Sequence[Array]) -> tuple[Array, Array]:
-        tree = grow(beliefs, root, context, horizon, trunk)
-        return tree.scores, tree.may_miss_a_ban
-
-    if branch_depth >= horizon:
-        return branch(())
-    scores, doubts = lax.map(branch, list(_paths(actions, horizon - branch_depth)[0]))
-    return scores.reshape(-1), doubts.any()
-
-
 def _paths(actions: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each sequence, its action at each step, and its node before and after each step.
+    """For each (step, sequence), the action and the node that it leaves.
 
-    Nodes are numbered level by level, and within a level as `flatten` leaves them.
+    Sequences are in pymdp's order: the first action changes slowest. Nodes are numbered level by
+    level, and within a level as `flatten` leaves them.
     """
     widths = actions ** np.arange(depth, dtype=np.int32)[:, None]
     moves = np.arange(actions**depth, dtype=np.int32) // widths[::-1] % actions
-    return moves, np.pad(((moves + 1) * widths).cumsum(0, dtype=np.int32), ((1, 0), (0, 0)))
+    strides = (moves + 1) * widths
+    return moves, strides.cumsum(0, dtype=np.int32) - strides
 
 
 def _after(children: Layer, action: Array) -> Layer:

@@ -1,0 +1,172 @@
+"""The backward pass: each node's message is a value and its slopes in the belief.
+
+A merged belief c takes its value from its node b, corrected by the tangents there:
+
+    V(c) = V(b) + g·(c − b) + min(h·(c − b), cap) + log(1 + k·(c − b)) − κ (1 − Σ √(c b))
+
+g is the slope of the terms that are linear in the belief, h that of the others, and k that of the
+log-probability of the goal. Entropy is concave, so its tangent is too high, and a sum over
+sequences seeks out whatever is too high. The cap and the curvature κ hold that back.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from efevi.graph.nodes import Exploration, Goal, Step
+from efevi.graph.schedule import Rule
+from efevi.planners.open_loop.columns import Columns, Nearest
+from efevi.planners.open_loop.forward import Lattice
+from efevi.planners.open_loop.guides import SMALLEST_GAMMA, hurried
+from efevi.probability import logs
+from efevi.probability.tables import pick
+
+SOFT_CURVATURE, MAX_CURVATURE = 0.12, 2.0
+"""κ for each step left and each unit of `epistemic`, in sum-product and in max-product."""
+CAP = 0.6
+"""In sum-product, the most nats that h may add. Max-product only guides a search, and has none."""
+SMOOTHING = 0.03
+"""Added to probabilities in the slope of an entropy, which is infinite at 0."""
+LEAST_GOAL_RATIO, STEEPEST = 1e-6, 1e12
+
+
+class Message(NamedTuple):
+    """On the nodes of one step. Values are in units of −G, up to a constant.
+
+    Each block's slopes are shifted so that slope·b = 0, which makes slope·(c − b) = slope·c.
+    """
+
+    beliefs: Array
+    values: Array
+    slopes: dict[str, Array]
+    """By kind of term, shaped like `beliefs`. A kind that the problem lacks is left out."""
+
+
+def uncapped(message: Message) -> Message:
+    """A sum-product message in the form that max-product reads."""
+    slopes = dict(message.slopes)
+    if "capped" in slopes:
+        slopes["plain"] = slopes.pop("capped") + slopes.get("plain", 0)
+    return message._replace(slopes=slopes)
+
+
+class _SmoothedExploration(Exploration):
+    def log_message(self, belief: Any, step: Step) -> Array:
+        return -jnp.log((belief if belief.ndim == 1 else logs.normalise(belief, 0)) + SMOOTHING)
+
+
+def _smoothed(rule: Rule) -> Rule:
+    node = rule.node
+    if not isinstance(node, Exploration):
+        return rule
+    return dataclasses.replace(
+        rule, node=_SmoothedExploration(reads=node.reads, weight=node.weight)
+    )
+
+
+class Sweep:
+    """Sum-product at the problem's γ if `soft`, and otherwise max-product."""
+
+    def __init__(self, columns: Columns, soft: bool) -> None:
+        self.columns, self.problem, self.soft = columns, columns.problem, soft
+        problem, rules = self.problem, self.problem.schedule.rules
+        self.gamma = jnp.maximum(problem.gamma, SMALLEST_GAMMA)
+        self.terms = {
+            kind: problem.scored_by([_smoothed(rule) for rule in rules if self._kind(rule) == kind])
+            for kind in dict.fromkeys(map(self._kind, rules))
+        }
+        weights = [rule.node.weight for rule in rules if isinstance(rule.node, Exploration)]
+        discounts = problem.weigh(problem.times, jnp.ones(problem.horizon))
+        steps_after = discounts.sum() - jnp.cumsum(discounts)
+        per_step = SOFT_CURVATURE if soft else MAX_CURVATURE
+        self.curvature = per_step * jnp.max(jnp.array([0, *weights], float)) * steps_after
+
+    def _kind(self, rule: Rule) -> str:
+        """Which slope a term goes into. Without a cap, g and h can travel as one."""
+        if isinstance(rule.node, Goal):
+            return "goal"
+        return "capped" if self.soft and not rule.node.fixed else "plain"
+
+    def value_at(self, message: Message, beliefs: Array, t: Array) -> Array:
+        """V(c) for any beliefs that step `t` reaches, from the nearest node that has a way on."""
+        nearest = self.columns.nearest(beliefs, message.beliefs, message.values > -jnp.inf)
+        correction = self._extrapolate(message, beliefs, nearest, t)[0]
+        return pick(message.values, nearest.node) + correction
+
+    def run(self, lattice: Lattice, report: Callable[[Message, Array], Any]) -> tuple[Array, Any]:
+        """Sweep from the last step to the first.
+
+        Returns
+        -------
+        corrections : array, shape (steps, actions, nodes)
+            V(c) − V(b) on each merged arc, and 0 on the others.
+        reports
+            For each step, ``report(message, log_weights)`` on the nodes that it reaches.
+        """
+
+        def one_step(later: tuple[Message, Array], step: tuple[Array, Lattice]) -> tuple[Any, Any]:
+            message, corrections = self._back_up(later[0], *step)
+            return (message, step[1].nodes.log_weights), (corrections, report(*later))
+
+        beliefs, log_weights, _ = jax.tree.map(lambda part: part[-1], lattice.nodes)
+        flat = {kind: jnp.zeros_like(beliefs) for kind in self.terms}
+        last = (Message(beliefs, jnp.zeros_like(log_weights), flat), log_weights)
+        return lax.scan(one_step, last, (self.problem.times, lattice), reverse=True)[1]
+
+    def _extrapolate(
+        self, message: Message, beliefs: Array, nearest: Nearest, t: Array
+    ) -> tuple[Array, dict[str, Array]]:
+        """V(c) − V(b) for each belief c and its node b, and the slopes at c."""
+        columns = self.columns
+        slopes = {kind: pick(slope, nearest.node, 1) for kind, slope in message.slopes.items()}
+        correction = -pick(self.curvature, t) * nearest.distance
+        if "plain" in slopes:
+            correction += logs.add_rows(slopes["plain"] * beliefs)
+        if "capped" in slopes:
+            gain = logs.add_rows(slopes["capped"] * beliefs)
+            correction += jnp.minimum(gain, CAP / self.gamma)
+        if "goal" in slopes:
+            ratios = jnp.maximum(1 + columns.block_sums(slopes["goal"] * beliefs), LEAST_GOAL_RATIO)
+            correction += self.problem.goal_weight * jnp.log(ratios).sum(0)
+            slopes["goal"] = (1 + slopes["goal"]) / columns.to_rows(ratios)
+        return correction, slopes
+
+    def _back_up(self, ahead: Message, t: Array, layer: Lattice) -> tuple[Message, Array]:
+        """The message on the nodes that step `t` leaves, and the corrections on its arcs."""
+        problem, columns, beliefs = self.problem, self.columns, layer.nodes.beliefs
+        children = columns.expand(beliefs, t)
+        nearest = Nearest(layer.arcs.links.reshape(-1), layer.distances.reshape(-1))
+        corrections, slopes_ahead = self._extrapolate(ahead, children, nearest, t)
+        corrections = jnp.where(layer.is_merged, corrections.reshape(layer.arcs.scores.shape), 0)
+        values, policy = self._decide(layer, corrections + pick(ahead.values, layer.arcs.links), t)
+
+        def slope(kind: str) -> Array:
+            """The gradient of this step's terms and of the later ones, averaged over the policy."""
+
+            def mean_score(parents: Array, children: Array) -> Array:
+                scores = logs.finite(columns.score(self.terms[kind], parents, children, t))
+                return jnp.sum(policy * (scores if kind == "goal" else problem.weigh(t, scores)))
+
+            direct, on_children = jax.grad(mean_score, (0, 1))(beliefs, children)
+            on_children += policy.reshape(-1) * slopes_ahead[kind]
+            total = direct + columns.pull_back(on_children, beliefs, t)
+            total = jnp.clip(jnp.nan_to_num(total), -STEEPEST, STEEPEST)
+            return total - columns.to_rows(columns.block_sums(total * beliefs))
+
+        return Message(beliefs, values, {kind: slope(kind) for kind in self.terms}), corrections
+
+    def _decide(self, layer: Lattice, later: Array, t: Array) -> tuple[Array, Array]:
+        """Each node's value, and its distribution over actions, shape (actions, nodes)."""
+        problem, arcs = self.problem, layer.arcs
+        if self.soft:
+            gains = logs.scale(self.gamma, arcs.scores + later) + problem.log_priors[t, :, None]
+            values = logs.scale(1 / self.gamma, logs.logsumexp(gains, 0))
+            return values - logs.peak(values), logs.softmax(gains, 0)
+        gains = hurried(problem, t, arcs.scores, arcs.goal_chances) + later
+        gains += problem.prior_scores[t, :, None]
+        values = gains.max(0)
+        return values - logs.peak(values), logs.normalise(1.0 * (gains == values), 0)
