@@ -4,31 +4,32 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from efevi import tasks
-from efevi.agent import Agent, AgentState
+from efevi.agents.agent import Agent, AgentState
+from efevi.agents.batch import Rollout, rollout
+from efevi.agents.environment import Environment, Percept, Simulator
+from efevi.agents.episodes import Episode, Moment, run_episodes
+from efevi.agents.gym import GymEnvironment
+from efevi.agents.scores import Scores, score_episodes
+from efevi.agents.trial import Trajectory
 from efevi.compile_cache import enable_compile_cache
-from efevi.environment import Environment, Percept, Simulator
 from efevi.errors import NoPlanError, Status
-from efevi.filtering import update
 from efevi.graph.nodes import Node, Potential, Step
-from efevi.gym import GymEnvironment
-from efevi.learning import Learning, learn
+from efevi.inference.filtering import update
+from efevi.inference.learning import Learning, learn
 from efevi.model.belief import Belief
 from efevi.model.functions import from_functions
 from efevi.model.model import Model
 from efevi.model.rules import from_rules
 from efevi.planners.closed_loop.contingent import ContingentPlan
 from efevi.planners.closed_loop.planner import ClosedLoop
-from efevi.planners.entry import plan
 from efevi.planners.open_loop.planner import OpenLoop
+from efevi.planners.plan import plan
 from efevi.planners.planner import Planner
+from efevi.planners.questions import Alternatives
 from efevi.planners.result import Plan
-from efevi.planners.vmp import VMP
+from efevi.planners.vmp.planner import VMP
+from efevi.presets import run_task
 from efevi.probability.tables import Sparse
-from efevi.rollouts.batch import Rollout, rollout
-from efevi.rollouts.episodes import Episode, Moment, run_episodes
-from efevi.rollouts.presets import run_task
-from efevi.rollouts.scores import Scores, score_episodes
-from efevi.rollouts.trial import Trajectory
 
 if TYPE_CHECKING:
     from efevi import interop, plots  # noqa: F401
@@ -38,6 +39,7 @@ __all__ = [
     "VMP",
     "Agent",
     "AgentState",
+    "Alternatives",
     "Belief",
     "ClosedLoop",
     "ContingentPlan",

@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 import efevi
 from efevi import tasks
-from efevi.rollouts.episodes import Episode
-from efevi.rollouts.presets import PLANNERS
+from efevi.agents.episodes import Episode
+from efevi.presets import PLANNERS
 
 TASKS: dict[str, tuple[Any, dict[str, Any]]] = {
     "tmaze": (tasks.tmaze, {}),

@@ -3,11 +3,17 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, Self, dataclass_transform
+from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+PyTree = Any
+"""Arrays in any nesting of tuples, lists, dictionaries and records."""
+Result = TypeVar("Result")
 
 SMALL_CALL, SMALLEST_BATCH = 4096, 3
 _PLAIN = frozenset({int, float, np.int32, type(None)})
@@ -46,19 +52,19 @@ class Record:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: PyTree) -> bool:
     """Whether a JAX transformation hides any value in `tree` from the host."""
     if type(tree) in _PLAIN:
         return False
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def visible(array: Any) -> Any:
+def visible(array: ArrayLike) -> Array | np.ndarray:
     """The array on the host, where indexing is quick, unless it is traced."""
     return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
 
 
-def map_alike(function: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
+def map_alike(function: Callable[..., Result], *arguments: Iterable[PyTree]) -> list[Result]:
     """``map(function, *arguments)``, with small calls of one shape compiled as a single batch."""
     calls = list(zip(*arguments, strict=True))
     classes = collections.defaultdict(list)
@@ -66,7 +72,7 @@ def map_alike(function: Callable[..., Any], *arguments: Iterable[Any]) -> list[A
         leaves, layout = jax.tree.flatten(call)
         is_small = sum(leaf.size for leaf in leaves) <= SMALL_CALL
         classes[(layout, *(leaf.shape for leaf in leaves)) if is_small else place].append(place)
-    results: dict[int, Any] = {}
+    results: dict[int, Result] = {}
     for places in classes.values():
         if len(places) < SMALLEST_BATCH:
             results |= {place: function(*calls[place]) for place in places}
@@ -79,18 +85,18 @@ def map_alike(function: Callable[..., Any], *arguments: Iterable[Any]) -> list[A
 
 
 @jax.custom_batching.custom_vmap
-def anywhere_in_batch(flag: Any) -> Any:
+def anywhere_in_batch(flag: Array) -> Array:
     """One flag for a whole `vmap`, so that a branch on it does not run both of its sides."""
     return flag
 
 
 @anywhere_in_batch.def_vmap
-def _over_batch(size: int, is_batched: Any, flag: Any) -> tuple[Any, bool]:
+def _over_batch(size: int, is_batched: list[bool], flag: Array) -> tuple[Array, bool]:
     return anywhere_in_batch(flag.any()), False
 
 
-def unless(skip: Any, function: Callable[..., Any], *inputs: Any) -> Any:
-    """Call a function, or return zeros of its result's shape at no cost."""
+def zeros_if(skip: ArrayLike, function: Callable[..., Result], *inputs: PyTree) -> Result:
+    """Zeros in the shape of a function's result if `skip`, at no cost, and else the result."""
     if skip is False:
         return function(*inputs)
     run = jax.jit(function)  # So that finding the shape and running share one trace.
@@ -99,6 +105,6 @@ def unless(skip: Any, function: Callable[..., Any], *inputs: Any) -> Any:
     return jax.lax.cond(skip, lambda *_: zeros, run, *inputs)
 
 
-def float_dtype() -> Any:
+def float_dtype() -> np.dtype:
     """The floating type that JAX is set to."""
     return jax.dtypes.canonicalize_dtype(float)

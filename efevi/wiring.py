@@ -1,19 +1,19 @@
 """The one translation from a model to a factor graph."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import jax.numpy as jnp
 import networkx as nx
 from jax import Array
 from jax.scipy.special import digamma
 
-from efevi.errors import check_option, listing
+from efevi.errors import listing
 from efevi.graph import edges, forney, nodes
 from efevi.graph.nodes import Node
 from efevi.model.model import Model
 from efevi.probability import logs
-from efevi.probability.tables import Sparse, column_entropies, rearrange
+from efevi.probability.tables import as_dense, column_entropies, rearrange
 
 Form = Literal["state", "outcome", "contingent"]
 
@@ -25,22 +25,20 @@ def default_form(model: Model) -> Form:
 
 def factor_graph(
     model: Model,
-    form: Form | None = None,
+    form: Form,
     *,
-    epistemic: Any = 1.0,
-    novelty: Any = None,
-    extra: Sequence[Node] = (),
-    without: Sequence[str] = (),
+    epistemic: Array,
+    novelty: Array | None,
+    extra: Sequence[Node],
+    without: Sequence[str],
 ) -> nx.DiGraph:
     """One time slice of the model, with a node for each term of expected free energy.
 
     The ``contingent`` form is the outcome form for plans that branch: it scores the entropy of the
     joint outcome, and takes the probability of the goal as a reward.
     """
-    form = form or default_form(model)
-    check_option("form", form, ("state", "outcome", "contingent"))
     transitions, observations = _transitions(model), _observations(model)
-    weights = jnp.broadcast_to(jnp.asarray(epistemic, float), (len(observations),))
+    weights = jnp.broadcast_to(epistemic, (len(observations),))
     terms = [
         *_preferences(model, form),
         *_exploration(form, transitions, observations, weights),
@@ -71,7 +69,9 @@ def _remove(terms: Sequence[Node], without: Sequence[str]) -> list[Node]:
     return [term for term, aliases in zip(terms, names, strict=True) if aliases.isdisjoint(without)]
 
 
-def _states(model: Model, factors: Sequence[int], edge: Any = edges.state) -> tuple[str, ...]:
+def _states(
+    model: Model, factors: Sequence[int], edge: Callable[[str], str] = edges.state
+) -> tuple[str, ...]:
     return tuple(edge(model.factors[factor].name) for factor in factors)
 
 
@@ -155,7 +155,7 @@ def _novelty(
     model: Model,
     transitions: Sequence[nodes.Transition],
     observations: Sequence[nodes.Observation],
-    weight: Any,
+    weight: Array,
 ) -> list[Node]:
     made: list[Node] = []
     learned = [
@@ -165,14 +165,12 @@ def _novelty(
     for node, counts in learned:
         if counts is None:
             continue
-        table = node.table.to_dense() if isinstance(node.table, Sparse) else node.table
+        table = as_dense(node.table)
         gain = _information_gain(counts).reshape(table.shape)
         if isinstance(node, nodes.Transition):
             table, gain = node.per_action(table), node.per_action(gain)
         name = f"Novelty({node.output})"
         made.append(nodes.Novelty(table, gain, reads=node.inputs, weight=weight, name=name))
-    if not made:
-        raise ValueError("novelty needs Dirichlet counts. Give the model pA or pB.")
     return made
 
 

@@ -2,6 +2,15 @@
 
 from lexmaze.maze import lexical_environment, lexical_model
 from lexmaze.study.entry import Study, reproduce, run_study
+from lexmaze.study.results import Results
 from lexmaze.study.settings import Settings
 
-__all__ = ["Settings", "Study", "lexical_environment", "lexical_model", "reproduce", "run_study"]
+__all__ = [
+    "Results",
+    "Settings",
+    "Study",
+    "lexical_environment",
+    "lexical_model",
+    "reproduce",
+    "run_study",
+]

@@ -91,6 +91,15 @@ class FlatProblem:
             belief, total = after[action], total - scores[action, 0]
         return total
 
+    @property
+    def prior_costs(self) -> np.ndarray:
+        """−log p(u) / γ for each action, less the least of them. All are 0 without a prior."""
+        return (self.log_prior.max() - self.log_prior) / self.case.gamma
+
+    def cost(self, policy: Any) -> float:
+        """G plus the prior's costs, which the most probable sequence minimises."""
+        return self.efe(policy) + self.prior_costs[list(policy)].sum()
+
 
 def log(probs: np.ndarray) -> np.ndarray:
     with np.errstate(divide="ignore"):

@@ -27,7 +27,7 @@ def _state_values(problem: FlatProblem, gamma: float | None) -> np.ndarray:
             scores = np.maximum(scores, -10)  # Some states of a belief may miss the goal.
         by_action = scores + problem.moves @ values[t]
         if gamma is None:
-            values[t - 1] = by_action.max(0)
+            values[t - 1] = (by_action - problem.prior_costs[:, None]).max(0)
         else:
             values[t - 1] = logsumexp(gamma * by_action + problem.log_prior[:, None], 0) / gamma
     return values
@@ -49,7 +49,7 @@ def _rank_within(groups: np.ndarray, merit: np.ndarray) -> np.ndarray:
 
 
 def best_sequence(problem: FlatProblem, width: int = BEAM_WIDTH) -> list[int] | None:
-    """The best sequence that a beam search and then a local search find, or None.
+    """The most probable sequence that a beam search and then a local search find, or None.
 
     Half of the beam is the best by score plus state values. The other half is shared evenly
     between the most probable states.
@@ -58,6 +58,7 @@ def best_sequence(problem: FlatProblem, width: int = BEAM_WIDTH) -> list[int] | 
     beliefs, totals, paths = problem.start[None], np.zeros(1), np.zeros((1, 0), int)
     for t in range(problem.case.horizon):
         after, scores = problem.expand(beliefs, t)
+        scores -= problem.prior_costs[:, None]
         actions, parents = np.nonzero(scores > -np.inf)
         if not len(actions):
             return None
@@ -73,7 +74,7 @@ def best_sequence(problem: FlatProblem, width: int = BEAM_WIDTH) -> list[int] | 
 
 
 def _improve_locally(problem: FlatProblem, policy: np.ndarray, rounds: int = 12) -> list[int]:
-    """Replace, insert or delete one action at a time, while that lowers G."""
+    """Replace, insert or delete one action at a time, while that lowers the cost."""
     actions = range(len(problem.moves))
     for _ in range(rounds):
         edits = [
@@ -91,7 +92,7 @@ def _improve_locally(problem: FlatProblem, policy: np.ndarray, rounds: int = 12)
         for t, taken in enumerate(rivals.T):
             after, scores = problem.expand(beliefs, t)
             beliefs = after[taken, np.arange(len(rivals))]
-            totals += scores[taken, np.arange(len(rivals))]
+            totals += scores[taken, np.arange(len(rivals))] - problem.prior_costs[taken]
         if totals.max() < totals[0] + 1e-3:
             break
         policy = rivals[totals.argmax()]

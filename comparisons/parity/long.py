@@ -34,7 +34,8 @@ def run(cases: int = 12, seed: int = 2027, tuned: bool = False) -> bool:
     )
     note = (
         f"gap: how much worse G is than a wide beam search's, as a share of its |G| or of "
-        f"{LEAST_SCALE}.\nbetter: cases in which efevi beat that search.\n"
+        f"{LEAST_SCALE}. An action prior adds -log p / gamma to both.\n"
+        "better: cases in which efevi beat that search.\n"
         "true: cases whose sequence breaks no constraint, and has the G that was reported.\n"
         "TV cases: those in which three particle estimates of q(u1) agreed."
     )
@@ -78,11 +79,12 @@ def judge(case: Case) -> Row:
     rival, probs = best_sequence(problem), first_action_probs(problem)
     if rival is None:
         raise ValueError("The reference found no allowed sequence, so it cannot judge this case.")
-    efe, best = problem.efe(plan.policy.tolist()), problem.efe(rival)
+    policy = plan.policy.tolist()
+    efe, best = problem.efe(policy), problem.cost(rival)
     scale = max(abs(best), LEAST_SCALE)
     return {
         "method": plan.method,
         "true": not plan.status and abs(float(plan.efe) - efe) <= EFE_TOLERANCE * scale,
-        "gap": (efe - best) / scale,
+        "gap": (problem.cost(policy) - best) / scale,
         "TV": math.nan if probs is None else np.abs(plan.action_probs - probs).sum() / 2,
     }

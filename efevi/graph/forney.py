@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import networkx as nx
+from jax import Array
 
 from efevi.errors import listing
 from efevi.graph import edges
@@ -17,7 +17,7 @@ BRANCH = "Branch"
 def connect(
     tables: Iterable[Transition | Observation],
     terms: Iterable[Node],
-    log_action_prior: Any,
+    log_action_prior: Array | None,
     sizes: Mapping[str, int],
     branch_on: Iterable[str] = (),
 ) -> nx.DiGraph:

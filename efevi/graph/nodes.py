@@ -9,7 +9,7 @@ from jax import Array
 
 from efevi.graph.edges import ACTION
 from efevi.probability import logs
-from efevi.probability.joint import Conditional
+from efevi.probability.joint import Conditional, Name
 from efevi.probability.tables import pick, rearrange
 from efevi.pytree import Record, is_traced, static
 
@@ -94,14 +94,14 @@ class Potential(Node):
             )
         self.__dict__["table"] = jnp.asarray(table, float)
 
-    def log_message(self, belief: Any, step: Step) -> Array:
+    def log_message(self, belief: None, step: Step) -> Array:
         return self.table
 
 
 class Preference(Potential):
-    """C(y), perhaps with a row per step. Its term is E[C], never the wishful log E[exp C]."""
+    """C(y), perhaps with a row per step. Its term is E[C], and not log E[exp C]."""
 
-    def log_message(self, belief: Any, step: Step) -> Array:
+    def log_message(self, belief: None, step: Step) -> Array:
         return self.table if self.table.ndim == 1 else pick(self.table, step.time)
 
 
@@ -110,7 +110,7 @@ class Goal(Potential):
 
     sum_product = True
 
-    def log_message(self, belief: Any, step: Step) -> Array:
+    def log_message(self, belief: None, step: Step) -> Array:
         return jnp.where(step.is_last, self.table, 0)
 
     @property
@@ -142,7 +142,7 @@ class Exploration(Node):
     may_forbid = False
     ignores_labels = True
 
-    def log_message(self, belief: Any, step: Step) -> Array:
+    def log_message(self, belief: Array, step: Step) -> Array:
         return logs.surprisal(belief if belief.ndim == 1 else logs.normalise(belief, 0))
 
 
@@ -156,7 +156,7 @@ class Novelty(Node):
     gain: Array
     may_forbid = False
 
-    def log_message(self, belief: Any, step: Step) -> Array:
+    def log_message(self, belief: Array, step: Step) -> Array:
         drawn = jnp.tensordot(self.table, belief, belief.ndim, precision="highest")
         return jnp.tensordot(drawn, self.gain, 1, precision="highest")
 
@@ -170,7 +170,7 @@ class Transition(Conditional):
 
     columns: Any
 
-    def given(self, known: Mapping[Any, Array]) -> Conditional:
+    def given(self, known: Mapping[Name, Array]) -> Conditional:
         if ACTION in self.inputs:
             known = {**known, ACTION: pick(jnp.asarray(self.columns), known[ACTION])}
         return super().given(known)

@@ -15,8 +15,8 @@ from efevi.probability.tables import column_probs
 
 
 @dataclasses.dataclass(frozen=True)
-class Rule:
-    """A term node, and the tables that lie between it and the states, in generative order."""
+class Term:
+    """A term's node, and the tables that lie between it and the states, in generative order."""
 
     node: Node
     via: tuple[Conditional, ...]
@@ -49,17 +49,20 @@ class Schedule:
         By state edge, only those that some term depends on.
     observations : tuple
         Those that the plan branches on.
+    terms : tuple of Term
     steered : tuple of str
         The state edges that an action can change, now or through other factors.
     chain : tuple of str
         Those, and every state edge that their dynamics are linked to. The rest are context.
+    links : tuple of tuples of str
+        For each transition, the state edges that it ties together.
     passes : tuple of str
         What the planner did with the slices, in words, once it has run.
     """
 
     transitions: Mapping[str, Transition]
     observations: tuple[Observation, ...]
-    rules: tuple[Rule, ...]
+    terms: tuple[Term, ...]
     log_action_prior: Array | None
     steered: tuple[str, ...]
     chain: tuple[str, ...]
@@ -91,9 +94,9 @@ class Schedule:
         lines += [f"  {_describe(table)}" for table in self.transitions.values()]
         lines += [f"  {_describe(table)}, and branch on it" for table in self.observations]
         lines.append("terms, at each step")
-        for rule in self.rules:
-            route = "".join(f" through {_title(table)}" for table in reversed(rule.via))
-            lines.append(f"  {rule.node.name}: {', '.join(rule.node.reads)}{route}")
+        for term in self.terms:
+            route = "".join(f" through {_title(table)}" for table in reversed(term.via))
+            lines.append(f"  {term.node.name}: {', '.join(term.node.reads)}{route}")
         if self.passes:
             chain = ", ".join(_title(self.transitions[edge]) for edge in self.chain) or "no factor"
             lines.append("passes over the steps")
@@ -135,7 +138,7 @@ def compile_schedule(graph: nx.DiGraph) -> Schedule:
     return Schedule(
         transitions=transitions,
         observations=tuple(nodes[v] for b in branch for v in sources(graph, b).values()),
-        rules=tuple(_rule(graph, term) for term in terms),
+        terms=tuple(_routed(graph, term) for term in terms),
         log_action_prior=nodes[ACTION_PRIOR],
         steered=steered,
         chain=chain,
@@ -144,13 +147,14 @@ def compile_schedule(graph: nx.DiGraph) -> Schedule:
     )
 
 
-def _rule(graph: nx.DiGraph, term: str) -> Rule:
+def _routed(graph: nx.DiGraph, vertex: str) -> Term:
+    """The node at a vertex, with the tables that its belief must pass through."""
+
     def upstream(vertices: list[str], kind: str) -> list[str]:
         found = union(sources(graph, vertex).values() for vertex in vertices)
         return [vertex for vertex in found if graph.nodes[vertex]["kind"] == kind]
 
-    rule = Rule(graph.nodes[term]["node"], ())
-    route = upstream([term], "observation")
-    if rule.departs:
-        route = upstream([term, *route], "transition") + route
-    return Rule(rule.node, tuple(graph.nodes[vertex]["node"] for vertex in route))
+    node, route = graph.nodes[vertex]["node"], upstream([vertex], "observation")
+    if Term(node, ()).departs:
+        route = upstream([vertex, *route], "transition") + route
+    return Term(node, tuple(graph.nodes[table]["node"] for table in route))

@@ -1,38 +1,38 @@
-"""The backward sweep through time, which sums over the actions of each step."""
+"""The sum-product sweep back through time, which is soft value iteration."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float, Scalar
 
 from efevi.probability import logs
+from efevi.pytree import PyTree
 
 
 class Backward(NamedTuple):
     """Backward log-messages, each shifted so that its largest entry is 0."""
 
-    first: Array
-    """On the nodes that the first step leaves, shape (nodes,)."""
-    ahead: Array
-    """On the nodes that each step reaches, shape (steps, nodes)."""
-    offset: Array
+    first: Float[Array, " nodes"]
+    """On the nodes that the first step leaves."""
+    ahead: Float[Array, "steps nodes"]
+    """On the nodes that each step reaches."""
+    offset: Scalar
     """What was subtracted from `first` in all."""
 
 
-def sum_over_actions(values: Array) -> Array:
-    return logs.logsumexp(values, -1)
+def backward(
+    action_values: Callable[[Array, PyTree], Array], steps: PyTree, num_nodes: int
+) -> Backward:
+    """V_t(x) = log Σ_u exp Q_t(x, u), from the last step to the first.
 
-
-def backward(action_values: Callable[[Array, Any], Array], steps: Any, num_nodes: int) -> Backward:
-    """Sweep from the last step to the first.
-
-    ``action_values(ahead, step)`` turns the message on the nodes reached into one on
-    (nodes, actions). `steps` is a pytree with time on axis 0.
+    ``action_values(V_{t+1}, step)`` gives Q_t, with shape (nodes, actions). The arrays of `steps`
+    have time on axis 0.
     """
 
-    def one_step(ahead: Array, step: Any) -> tuple[Array, Any]:
-        message = sum_over_actions(action_values(ahead, step))
+    def one_step(ahead: Array, step: PyTree) -> tuple[Array, tuple[Array, Array]]:
+        message = logs.logsumexp(action_values(ahead, step), -1)
         shift = logs.peak(message)
         return message - shift, (ahead, shift)
 

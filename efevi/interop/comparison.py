@@ -14,9 +14,8 @@ from efevi.interop.reading import from_pymdp, plan_options
 from efevi.interop.writing import to_pymdp
 from efevi.model.belief import read_belief
 from efevi.model.model import Model
-from efevi.planners.closed_loop.planner import ClosedLoop
-from efevi.planners.entry import plan
-from efevi.planners.planner import Planner
+from efevi.planners.plan import plan
+from efevi.planners.planner import Planner, check_planner
 from efevi.planners.problem import SMALLEST_GAMMA
 from efevi.planners.result import Plan
 from efevi.pytree import float_dtype
@@ -131,7 +130,8 @@ def compare(
     tolerance : float, optional
         By default 1e-5 in float32 and 1e-9 in float64.
     """
-    if isinstance(planner, ClosedLoop):
+    check_planner(planner)
+    if planner is not None and planner.is_contingent:
         raise ValueError(
             "compare enumerates action sequences, and ClosedLoop answers another question. "
             "Pass VMP() or OpenLoop()."

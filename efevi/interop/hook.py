@@ -11,9 +11,8 @@ from jax import Array
 from efevi.errors import MEMORY_LIMIT, check_number, check_option, whole_number
 from efevi.graph.nodes import Node
 from efevi.interop.reading import Layout, Tables, check_policies, read_agent, term_weights
-from efevi.planners.closed_loop.planner import ClosedLoop
-from efevi.planners.entry import check_planner, plan
-from efevi.planners.planner import Planner
+from efevi.planners.plan import plan
+from efevi.planners.planner import Planner, check_planner
 from efevi.planners.ties import Ties, check_ties
 from efevi.probability import logs
 
@@ -70,9 +69,8 @@ def policy_search(
     horizon = whole_number("horizon", horizon)
     check_number("discount", discount, 0, 1)
     check_ties(ties)
-    if planner is not None:
-        check_planner(planner)
-    is_contingent = isinstance(planner, ClosedLoop)
+    check_planner(planner)
+    is_contingent = planner is not None and planner.is_contingent
     make_plan = partial(
         plan,
         horizon=horizon,

@@ -10,8 +10,8 @@ from jax import Array
 from efevi.errors import check_memory, whole_number
 from efevi.interop.conventions import agent_class, sequence_prior
 from efevi.model.model import Model
-from efevi.planners.entry import check_preference_rows
-from efevi.probability.tables import Sparse, Table
+from efevi.planners.plan import check_preference_rows
+from efevi.probability.tables import Table, as_dense
 from efevi.pytree import is_traced
 
 MAX_POLICIES = 2_000_000
@@ -93,7 +93,7 @@ def _check_policy_count(model: Model, length: int) -> None:
 def _dense(name: str, tables: tuple[Table, ...]) -> list[Array]:
     size = sum(math.prod(table.shape) for table in tables)
     check_memory(f"A dense {name} for pymdp", 4 * size, "Use a smaller model.")
-    return [table.to_dense() if isinstance(table, Sparse) else table for table in tables]
+    return [as_dense(table) for table in tables]
 
 
 def _counts(name: str, counts: Any, tables: list[Array], options: dict[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """A belief about the hidden states, and the ways that a user may give one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from efevi.errors import Status, check_memory
-from efevi.model.checks import SUM_TOLERANCE
-from efevi.model.model import Model
-from efevi.model.reading import per_variable, read_distribution
+from efevi.model.inputs import per_variable, read_distribution, to_device
+from efevi.model.model import Model, remembered
 from efevi.model.structure import Structure, Variable, position
+from efevi.model.validation import SUM_TOLERANCE
 from efevi.probability import logs
-from efevi.probability.joint import Block, marginal
+from efevi.probability.joint import Axes, Block, marginal
 from efevi.pytree import Record, is_traced, static, visible
 
 DIAGNOSTICS = ("free_energy", "inaccuracy", "status")
@@ -40,18 +41,11 @@ class Belief(Record):
     """
 
     log_blocks: tuple[Block, ...]
-    diagnostics: Array
+    """Independent groups of factors, each with its joint log-probabilities."""
+    diagnostics: Any
     """`DIAGNOSTICS`, as one array because that is quicker to pass."""
     structure: Structure = static()
     exact: bool = static()
-
-    @classmethod
-    def of(
-        cls, log_blocks: Sequence[Block], structure: Structure, exact: bool, **report: Any
-    ) -> "Belief":
-        """A belief with the `DIAGNOSTICS` in `report`, and 0 for the others."""
-        numbers = jnp.array([report.get(name, 0) for name in DIAGNOSTICS], float)
-        return cls(tuple(log_blocks), numbers, structure, exact)
 
     @cached_property
     def _numbers(self) -> Any:
@@ -80,16 +74,16 @@ class Belief(Record):
         return isinstance(numbers, np.ndarray) and numbers[2] == _IMPOSSIBLE
 
     @cached_property
-    def certain_factors(self) -> frozenset[int]:
-        """The factors that the host can see to have a single possible state."""
-        if not isinstance(self._numbers, np.ndarray):
-            return frozenset()
-        return frozenset(
-            factor
+    def possible_states(self) -> dict[int, np.ndarray]:
+        """For each factor that is not traced, the states that have a probability above 0."""
+        return {
+            factor: np.flatnonzero(np.bincount(states))
             for block in self.log_blocks
-            for factor, states in zip(block.axes, _possible(block.values), strict=True)
-            if not np.count_nonzero(states != states[:1])
-        )
+            if not is_traced(block.values)
+            for factor, states in zip(
+                block.axes, np.nonzero(np.asarray(block.values) > -np.inf), strict=True
+            )
+        }
 
     @cached_property
     def marginals(self) -> list[Array]:
@@ -110,7 +104,7 @@ class Belief(Record):
     def __getitem__(self, factor: int | str) -> Array:
         return self.marginals[position(self.structure.factors, factor, "factor")]
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Array]:
         return iter(self.marginals)
 
     def named(self) -> dict[str, dict[Any, float]]:
@@ -137,24 +131,19 @@ def _likeliest(factor: Variable, probs: np.ndarray, most: int = 5) -> str:
     return f"{factor.name}={{{', '.join(shown + ['...'] * (len(states) > most))}}}"
 
 
-def _possible(log_probs: Array) -> tuple[np.ndarray, ...]:
-    return (np.asarray(log_probs) > -np.inf).nonzero()
-
-
 @partial(jax.jit, static_argnums=(1, 2))
-def _joints(log_blocks: tuple[Block, ...], wanted: Any, batch_axes: int) -> list[Array]:
+def _joints(
+    log_blocks: tuple[Block, ...], wanted: tuple[Axes, ...], batch_axes: int
+) -> list[Array]:
     if batch_axes:
         return jax.vmap(lambda blocks: _joints(blocks, wanted, batch_axes - 1))(log_blocks)
     return [jnp.exp(marginal(log_blocks, axes, in_logs=True).values) for axes in wanted]
 
 
-AnyBelief = Belief | tuple[Any, ...]
-
-
-def read_belief(model: Model, belief: Any) -> AnyBelief:
-    """A `Belief`, or one checked vector per factor. None stands for the prior."""
+def read_belief(model: Model, belief: Any) -> Belief:
+    """Check a `Belief`, or make one of a vector per factor. None stands for the prior."""
     if belief is None:
-        return model.D
+        return _prior(model)
     factors = model.structure.factors
     if isinstance(belief, Belief):
         if belief.structure is not model.structure:
@@ -164,16 +153,30 @@ def read_belief(model: Model, belief: Any) -> AnyBelief:
             if found != wanted:
                 raise ValueError(f"The belief has factors of sizes {found}, the model {wanted}.")
         return belief
-    if type(belief) is not list or len(belief) != len(factors):
-        belief = per_variable(model.structure, "belief", belief, model.D)
-    return tuple(
-        [
-            vector
-            if _is_plainly_valid(vector, factor.size)
-            else read_distribution(f"belief[{factor.name}]", factor, vector)
-            for factor, vector in zip(factors, belief, strict=True)
+    vectors = [
+        vector
+        if _is_plainly_valid(vector, factor.size)
+        else read_distribution(f"belief[{factor.name}]", factor, vector)
+        for factor, vector in zip(
+            factors, per_variable(model.structure, "belief", belief, model.D), strict=True
+        )
+    ]
+    return _independent(model, vectors)
+
+
+@remembered
+def _prior(model: Model) -> Belief:
+    return to_device(_independent(model, model.D))
+
+
+def _independent(model: Model, vectors: Sequence[ArrayLike]) -> Belief:
+    """The product of one distribution per factor. Values that the host can see stay visible."""
+    with np.errstate(divide="ignore"):
+        blocks = [
+            Block((f,), logs.log(jnp.asarray(q, float)) if is_traced(q) else np.log(q, dtype=float))
+            for f, q in enumerate(vectors)
         ]
-    )
+    return Belief(tuple(blocks), np.zeros(len(DIAGNOSTICS)), model.structure, True)
 
 
 def _is_plainly_valid(vector: Any, size: int) -> bool:
@@ -186,12 +189,3 @@ def _is_plainly_valid(vector: Any, size: int) -> bool:
         return False
     values = np.asarray(vector).tolist()
     return abs(sum(values) - 1) <= SUM_TOLERANCE and min(values) >= 0
-
-
-def blocks_of(belief: AnyBelief, in_logs: bool = False) -> list[Block]:
-    """The independent blocks of a belief, with factor numbers for axes."""
-    if isinstance(belief, Belief):
-        convert = (lambda values: values) if in_logs else jnp.exp
-        return [Block(block.axes, convert(block.values)) for block in belief.log_blocks]
-    vectors = [jnp.asarray(vector, float) for vector in belief]
-    return [Block((f,), logs.log(q) if in_logs else q) for f, q in enumerate(vectors)]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from efevi.errors import listing
-from efevi.model import checks
+from efevi.model import validation
 from efevi.model.structure import Structure, Variable, position
 from efevi.pytree import Record, is_traced
 
@@ -40,8 +40,6 @@ def read_observation(structure: Structure, observation: Any) -> Observation:
     modalities = structure.modalities
     if getattr(observation, "ndim", 0) == 1 and not is_traced(observation):
         observation = np.asarray(observation).tolist()
-    if _are_plain_indices(observation, modalities):
-        return Observation(np.array(observation, np.int32))
     entries = _entries(modalities, observation)
     evidence = [_soft_evidence(m, entry) for m, entry in zip(modalities, entries, strict=True)]
     indices = [
@@ -51,15 +49,6 @@ def read_observation(structure: Structure, observation: Any) -> Observation:
     return Observation(
         np.array(indices, np.int32) if all(type(i) is int for i in indices) else jnp.array(indices),
         tuple(evidence) if any(soft is not None for soft in evidence) else None,
-    )
-
-
-def _are_plain_indices(observation: Any, modalities: tuple[Variable, ...]) -> bool:
-    """A quick pass for the usual case, whose full check would take longer than filtering."""
-    return (
-        type(observation) is list
-        and len(observation) == len(modalities)
-        and all(type(i) is int and 0 <= i < m.size for i, m in zip(observation, modalities))  # noqa: B905
     )
 
 
@@ -85,9 +74,9 @@ def _soft_evidence(modality: Variable, entry: Any) -> Any:
     if not is_vector or (np.size(entry) == 1 and modality.size > 1):
         return None
     title = f"The soft observation of {modality.name!r}"
-    vector = checks.as_array(title, entry)
-    checks.check_shape(title, vector, [modality], "Give one weight per outcome.")
-    checks.check_entries(title, vector, [modality])
+    vector = validation.as_array(title, entry)
+    validation.check_shape(title, vector, [modality], "Give one weight per outcome.")
+    validation.check_entries(title, vector, [modality])
     return vector
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from efevi.errors import listing, whole_number
-from efevi.model.checks import B_LAYOUT, misplaced_axes
 from efevi.model.structure import Dependencies, Variable, position, variables
+from efevi.model.validation import B_LAYOUT, misplaced_axes
 
 MAX_ACTIONS = 2**20
 

@@ -1,21 +1,21 @@
 """The generative model."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import Array
 
 from efevi.errors import check_option
-from efevi.model import checks, layout
-from efevi.model.reading import per_variable, read_tables
+from efevi.model import layout, validation
+from efevi.model.inputs import per_variable, read_tables
 from efevi.model.structure import Dependencies, Structure, Variable, variables
 from efevi.probability.tables import Table
+from efevi.pytree import Result
 
 TABLES = ("A", "B", "C", "D", "pA", "pB", "pD", "goal", "action_prior", "action_mask")
-Fact = TypeVar("Fact")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -60,11 +60,11 @@ class Model:
 
     A: tuple[Table, ...]
     B: tuple[Table, ...]
-    C: tuple[Any, ...] | None
+    C: tuple[Array | None, ...] | None
     D: tuple[Array, ...]
-    pA: tuple[Any, ...] | None
-    pB: tuple[Any, ...] | None
-    pD: tuple[Any, ...] | None
+    pA: tuple[Array | None, ...] | None
+    pB: tuple[Array | None, ...] | None
+    pD: tuple[Array | None, ...] | None
     goal: Array | None
     action_prior: Array | None
     action_mask: Array | None
@@ -94,9 +94,13 @@ class Model:
         actions: Any = None,
     ) -> None:
         A = [
-            checks.as_table(f"A[{m}]", a) for m, a in enumerate(checks.as_list("A", A, "modality"))
+            validation.as_table(f"A[{m}]", a)
+            for m, a in enumerate(validation.as_list("A", A, "modality"))
         ]
-        B = [checks.as_table(f"B[{f}]", b) for f, b in enumerate(checks.as_list("B", B, "factor"))]
+        B = [
+            validation.as_table(f"B[{f}]", b)
+            for f, b in enumerate(validation.as_list("B", B, "factor"))
+        ]
         if B_dependencies is None:
             for f, table in enumerate(B):
                 layout.check_transition_axes(f"B[{f}]", table, table.shape[:1])
@@ -178,8 +182,12 @@ class Model:
         return self.structure.B_dependencies
 
     @cached_property
-    def facts(self) -> dict[Any, Any]:
-        """What the host has worked out from the tables, kept so that it is worked out once."""
+    def preference_rows(self) -> int:
+        """The fewest rows that any per-step C has, or 0 if there is none."""
+        return min((len(c) for c in self.C or () if c is not None and c.ndim == 2), default=0)
+
+    @cached_property
+    def _remembered(self) -> dict[Hashable, Any]:
         return {}
 
     def tree_flatten(self) -> tuple[list[Any], Structure]:
@@ -205,14 +213,14 @@ class Model:
         )
 
 
-def remembered(work_out: Callable[[Model], Fact]) -> Callable[[Model], Fact]:
-    """Keep a fact with its model, which is immutable."""
+def remembered(work_out: Callable[..., Result]) -> Callable[..., Result]:
+    """Cache ``work_out(model, *hashable)`` on the model, so that the result goes when it does."""
 
     @wraps(work_out)
-    def recall(model: Model) -> Fact:
-        facts = model.facts
-        if work_out not in facts:
-            facts[work_out] = work_out(model)
-        return facts[work_out]
+    def recall(model: Model, *arguments: Hashable) -> Result:
+        results, key = model._remembered, (work_out, arguments)
+        if key not in results:
+            results[key] = work_out(model, *arguments)
+        return results[key]
 
     return recall

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from efevi.errors import listing
+from efevi.probability.joint import linked_groups, union
 
 Dependencies = tuple[tuple[int, ...], ...]
 
@@ -163,3 +164,9 @@ class Structure:
     def dynamic_links(self) -> Dependencies:
         """For each factor, itself and the factors that its transition reads."""
         return tuple((factor, *parents) for factor, parents in enumerate(self.B_dependencies))
+
+    @cached_property
+    def chain(self) -> tuple[int, ...]:
+        """The controlled factors, and all that their dynamics are linked to."""
+        groups = linked_groups(range(len(self.factors)), self.dynamic_links)
+        return union(group for group in groups if self.factor_actions[:, group].any())

@@ -1,16 +1,12 @@
 """What a lattice of beliefs needs: find the equal ones, and keep the best `width` of the rest."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Bool, Float, Int, UInt
 
-from efevi.graph.schedule import Rule
-from efevi.planners.problem import Problem
 from efevi.probability import logs
 from efevi.probability.tables import pick
 
@@ -44,7 +40,10 @@ def uniforms(keys: Array, seed: Array) -> Array:
     return ((mix(keys + mix(seed.astype(keys.dtype) + 1)) & 0xFFFFFF) + 1) / 2**24
 
 
-def first_twins(keys: tuple[Array, Array], live: Array) -> Array:
+def first_twins(
+    keys: tuple[UInt[Array, " candidates"], UInt[Array, " candidates"]],
+    live: Bool[Array, " candidates"],
+) -> Int[Array, " candidates"]:
     """For each live candidate, the first one with the same fingerprint, through a hash table."""
     count = len(live)
     number = jnp.arange(count, dtype=jnp.int32)
@@ -72,7 +71,12 @@ class Selection(NamedTuple):
     overflowed: Array
 
 
-def select(twin: Array, live: Array, rank: Array, width: int) -> Selection:
+def select(
+    twin: Int[Array, " candidates"],
+    live: Bool[Array, " candidates"],
+    rank: Float[Array, " candidates"],
+    width: int,
+) -> Selection:
     """Keep the `width` distinct candidates of highest rank."""
     distinct = live & (twin == jnp.arange(len(twin)))
     rank = jnp.maximum(rank, jnp.finfo(jnp.float32).min)
@@ -101,61 +105,13 @@ def best_entry(scores: Array, axis: int) -> tuple[Array, Array]:
     return mask ^ (lax.bitcast_convert_type(best, jnp.int32) & mask), best
 
 
-def top(rank: Array, count: int) -> tuple[Array, Array]:
+def top(
+    rank: Float[Array, " candidates"], count: int
+) -> tuple[Float[Array, " count"], Int[Array, " count"]]:
     """The `count` highest ranks, from the highest down, and their places."""
     rank = lax.stop_gradient(rank).astype(jnp.float32)
     # Without the barrier, later slices can turn XLA's fast top-k into a full sort.
     return lax.optimization_barrier(lax.top_k(rank, count))
-
-
-def guarded(problem: Problem, reason: str, observations: bool) -> Problem:
-    """Refuse gradients in what shapes the beliefs: equal ones need not have equal derivatives."""
-    schedule = problem.schedule
-    merged = set(schedule.transitions if observations else schedule.chain)
-
-    def guard(part: Any, axes: Any) -> Any:
-        return _without_gradient(part, reason) if merged & set(axes) else part
-
-    schedule = dataclasses.replace(
-        schedule,
-        transitions={
-            edge: table.replace(table=guard(table.table, [edge]))
-            for edge, table in schedule.transitions.items()
-        },
-        observations=tuple(guard(table, table.inputs) for table in schedule.observations),
-    )
-    belief = [guard(block, block.axes) for block in problem.belief]
-    return dataclasses.replace(problem, schedule=schedule, belief=belief)
-
-
-def frozen(problem: Problem) -> Problem:
-    """The problem without gradients, for work that only chooses which beliefs to keep."""
-    schedule = problem.schedule
-    rules = tuple(Rule(*lax.stop_gradient((rule.node, rule.via))) for rule in schedule.rules)
-    moves = {
-        edge: table.replace(table=lax.stop_gradient(table.table))
-        for edge, table in schedule.transitions.items()
-    }
-    prior = lax.stop_gradient(schedule.log_action_prior)
-    schedule = dataclasses.replace(schedule, rules=rules, transitions=moves, log_action_prior=prior)
-    belief, gamma, discount = lax.stop_gradient((problem.belief, problem.gamma, problem.discount))
-    return dataclasses.replace(
-        problem, schedule=schedule, belief=belief, gamma=gamma, discount=discount
-    )
-
-
-def _without_gradient(tree: Any, reason: str) -> Any:
-    @jax.custom_jvp
-    def guard(values: Any) -> Any:
-        return values
-
-    def refuse(primals: Any, tangents: Any) -> Any:
-        if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents)):
-            raise ValueError(reason)
-        return primals[0], tangents[0]
-
-    guard.defjvp(refuse, symbolic_zeros=True)
-    return guard(tree)
 
 
 def share(log_weights: Array, chosen: Array) -> Array:

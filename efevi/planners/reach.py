@@ -11,47 +11,50 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from efevi.model.belief import AnyBelief
+from efevi.model.belief import Belief
 from efevi.model.model import Model, remembered
 from efevi.model.structure import Variable
-from efevi.planners import facts
+from efevi.planners.layouts import rounded_up
 from efevi.probability.joint import Block
-from efevi.probability.tables import Sparse, pick, rearrange
+from efevi.probability.tables import Sparse, Table, pick, rearrange
 from efevi.pytree import is_traced
 
 LARGE = 2000
 """A factor or modality with more values than this is worth cutting."""
 
 
+Kept = ArrayLike | None
+"""The values of one variable that are kept, padded with −1. None keeps them all."""
+
+
 class Reach(NamedTuple):
-    """The values kept of each factor and modality, padded with −1. None keeps them all."""
+    """What is kept of each factor and of each modality."""
 
-    states: tuple[Any, ...]
-    outcomes: tuple[Any, ...]
+    states: tuple[Kept, ...]
+    outcomes: tuple[Kept, ...]
 
 
-def _is_cuttable(table: Any) -> bool:
+def _is_cuttable(table: Table) -> bool:
     return isinstance(table, Sparse) and table.size > LARGE and not is_traced(table)
 
 
 @remembered
-def cuttable_factors(model: Model) -> list[int]:
+def _cuttable_factors(model: Model) -> list[int]:
     if model.pA is not None or model.pB is not None:
         return []
     return [f for f, b in enumerate(model.B) if _is_cuttable(b) and model.B_dependencies[f] == (f,)]
 
 
-def find_reach(model: Model, belief: AnyBelief, steps: int) -> Reach | None:
+def find_reach(model: Model, belief: Belief, steps: int) -> Reach | None:
     """What `steps` actions can reach, or None if that is hidden or would not cut much."""
-    factors = cuttable_factors(model)
-    if is_traced(belief):
+    if not (factors := _cuttable_factors(model)) or is_traced(belief):
         return None
-    states: list[Any] = [None] * len(model.B)
-    for axes, allowed in facts.possible(belief):
-        for f in set(axes) & set(factors):
-            start = allowed.any(tuple(place for place, other in enumerate(axes) if other != f))
-            states[f] = _padded(_spread(model.B[f], start, steps))
+    states = [
+        _padded(_reachable(table, belief.possible_states[f], steps)) if f in factors else None
+        for f, table in enumerate(model.B)
+    ]
     if all(kept is None for kept in states):
         return None
     outcomes = [
@@ -61,14 +64,14 @@ def find_reach(model: Model, belief: AnyBelief, steps: int) -> Reach | None:
     return Reach(tuple(states), tuple(outcomes))
 
 
-def _spread(table: Any, start: Any, steps: int) -> np.ndarray:
+def _reachable(table: Any, frontier: np.ndarray, steps: int) -> np.ndarray:
+    """A breadth-first search from the states of `frontier`. Returns whether each was seen."""
     indices, probs = np.asarray(table.indices), np.asarray(table.probs)
-    seen, frontier = start.copy(), np.flatnonzero(start)
-    for _ in range(steps):
+    seen = np.zeros(table.size, bool)
+    seen[frontier] = True
+    while (steps := steps - 1) >= 0 and frontier.size:
         reached = indices[:, frontier][probs[:, frontier] > 0]
         frontier = np.unique(reached[~seen[reached]])
-        if not frontier.size:
-            break
         seen[frontier] = True
     return seen
 
@@ -89,7 +92,7 @@ def _padded(seen: np.ndarray) -> np.ndarray | None:
     The lengths avoid powers of 2, at which rows collide in the processor's cache.
     """
     values = np.flatnonzero(seen).astype(np.int32)
-    length = facts.rounded_up(len(values), least=1000, step=4)
+    length = rounded_up(len(values), least=1000, step=4)
     if 2 * length > len(seen):
         return None
     return np.pad(values, (0, length - len(values)), constant_values=-1)
@@ -121,12 +124,8 @@ def cut_model(model: Model, reach: Reach) -> Model:
     """The model on the values kept. Its prior is left as it was, since plans do not read it."""
     structure = model.structure
 
-    def of(factors: Sequence[int]) -> list[Any]:
+    def of(factors: Sequence[int]) -> list[Kept]:
         return [reach.states[f] for f in factors]
-
-    def resized(named: Sequence[Variable], kept: Sequence[Any]) -> tuple[Variable, ...]:
-        pairs = zip(named, kept, strict=True)
-        return tuple(v if values is None else Variable(v.name, len(values)) for v, values in pairs)
 
     return model.with_tables(
         A=tuple(map(_cut_table, model.A, reach.outcomes, map(of, model.A_dependencies))),
@@ -142,25 +141,29 @@ def cut_model(model: Model, reach: Reach) -> Model:
         ),
         structure=dataclasses.replace(
             structure,
-            factors=resized(structure.factors, reach.states),
-            modalities=resized(structure.modalities, reach.outcomes),
+            factors=_resized(structure.factors, reach.states),
+            modalities=_resized(structure.modalities, reach.outcomes),
         ),
     )
 
 
-def cut_block(block: Block, reach: Reach) -> Block:
-    """A block of a belief on the states kept, with no weight on the padding."""
-    values = _cut(block.values, [reach.states[f] for f in block.axes])
-    for f in block.axes:
-        if reach.states[f] is not None:
-            values *= Block((f,), reach.states[f] >= 0).aligned(block.axes)
-    return Block(block.axes, values)
+def cut_block(log_block: Block, reach: Reach) -> Block:
+    """A block of log-probabilities on the states kept, with no weight on the padding."""
+    axes = log_block.axes
+    values = _cut(log_block.values, [reach.states[f] for f in axes])
+    for f in axes:
+        if (kept := reach.states[f]) is not None:
+            values = jnp.where(Block((f,), kept).aligned(axes) >= 0, values, -jnp.inf)
+    return Block(axes, values)
 
 
-def uncut(joint: Array, sizes: Sequence[int], kept: Sequence[Any]) -> tuple[Array, ...]:
+def uncut(joint: Array, variables: Sequence[Variable], kept: Sequence[Any]) -> tuple[Array, ...]:
     """Split joint numbers of a cut model into each variable's value in the whole one."""
-    shape = [
-        size if values is None else len(values) for size, values in zip(sizes, kept, strict=True)
-    ]
+    shape = [variable.size for variable in _resized(variables, kept)]
     parts = zip(jnp.unravel_index(joint, shape), kept, strict=True)
     return tuple(part if values is None else jnp.maximum(values, 0)[part] for part, values in parts)
+
+
+def _resized(variables: Sequence[Variable], kept: Sequence[Any]) -> tuple[Variable, ...]:
+    pairs = zip(variables, kept, strict=True)
+    return tuple(v if values is None else Variable(v.name, len(values)) for v, values in pairs)

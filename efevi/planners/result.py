@@ -5,49 +5,62 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-import jax
 import networkx as nx
 import numpy as np
 from jax import Array
 
 from efevi.graph.schedule import Schedule, compile_schedule
-from efevi.planners import answers
-from efevi.planners.answers import Alternatives, Summary
+from efevi.planners import questions
 from efevi.planners.closed_loop.contingent import ContingentPlan
 from efevi.planners.methods import PASSES, Method
-from efevi.planners.request import Options, Request, graph_of
-from efevi.pytree import visible
+from efevi.planners.planner import Planner
+from efevi.planners.problem import Inputs, Options, graph_of
+from efevi.planners.questions import DIAGNOSTICS, Alternatives, Stored, Summary
+from efevi.pytree import Record, Result, static, visible
 
 
-@jax.tree_util.register_pytree_node_class
-class Plan:
-    """A planner's answer. Everything not listed under Attributes is computed when first read.
+class Plan(Record):
+    """A planner's answer. The details, from `action_marginals` on, are computed when first read.
 
-    Actions are joint indices in pymdp's order. Steps past `steps_left` hold the action −1.
-
-    Attributes
-    ----------
-    action_probs : array, shape (actions,)
-        q(u₁). For `ClosedLoop`, the softmax of γ times the action values.
-    policy : int array, shape (horizon,)
-        The best sequence, with ties broken as `ties` says. For `ClosedLoop`, the
-        actions taken if the most probable outcome always follows.
-    action : int scalar
-        The first action of `policy`.
-    efe : scalar
-        G of the best plan. Lower is better.
+    Actions are joint indices in pymdp's order. Steps past `steps_left` hold the action −1. The
+    diagnostics, from `status` to `free_energy`, are plain numbers unless traced or batched.
     """
 
-    def __init__(self, options: Options, request: Request, summary: Summary) -> None:
-        self._options, self._request = options, request
-        self.action_probs, self.policy, self.action, self.efe, self._diagnostics = summary
+    _summary: Summary
+    _stored: Stored | None
+    _inputs: Inputs
+    _options: Options = static()
+    _has_exact_belief: bool = static()
+
+    @property
+    def action_probs(self) -> Array:
+        """q(u₁), shape (actions,). For `ClosedLoop`, the softmax of γ times the action values."""
+        return self._summary.action_probs
+
+    @property
+    def policy(self) -> Array:
+        """The best sequence, shape (horizon,), with ties broken as `ties` says.
+
+        For `ClosedLoop`, the actions taken if the most probable outcome always follows.
+        """
+        return self._summary.policy
+
+    @property
+    def action(self) -> Array:
+        """The first action of `policy`."""
+        return self._summary.action
+
+    @property
+    def efe(self) -> Array:
+        """G of the best plan. Lower is better."""
+        return self._summary.efe
 
     @cached_property
-    def _numbers(self) -> Any:
-        return visible(self._diagnostics)
+    def _numbers(self) -> Array | np.ndarray:
+        return visible(self._summary.diagnostics)
 
-    def _diagnostic(self, place: int, kind: type) -> Any:
-        value = self._numbers[..., place]
+    def _diagnostic(self, name: str, kind: type) -> Any:
+        value = self._numbers[..., DIAGNOSTICS.index(name)]
         return (
             kind(value) if isinstance(value, np.ndarray) and not value.ndim else value.astype(kind)
         )
@@ -55,7 +68,7 @@ class Plan:
     @property
     def status(self) -> Any:
         """An `efevi.Status`. If it is `NO_PLAN`, `action_probs` is all zeros."""
-        return self._diagnostic(answers.STATUS, int)
+        return self._diagnostic("status", int)
 
     @property
     def method(self) -> Any:
@@ -64,122 +77,126 @@ class Plan:
         It is not available under `jit`. A batch of plans gives an array of names.
         """
         names = np.array([method.name.lower().replace("_", " ") for method in Method])
-        name = names[self._diagnostic(answers.METHOD, int)]
+        name = names[self._diagnostic("method", int)]
         return name if name.ndim else str(name)
 
     @property
     def mode(self) -> Any:
         """The most probable first action under `action_probs`, with ties broken as for `policy`."""
-        return self._diagnostic(answers.MODE, int)
+        return self._diagnostic("mode", int)
 
     @property
     def exact(self) -> Any:
         """Whether the answer is proved to equal that of full enumeration."""
-        return self._diagnostic(answers.EXACT, bool)
+        return self._diagnostic("exact", bool) & self._has_exact_belief
 
     @property
     def merged(self) -> Any:
         """The largest share of weight, at any step, on beliefs that did not fit the width."""
-        return self._diagnostic(answers.MERGED, float)
+        return self._diagnostic("merged", float)
 
     @property
     def iterations(self) -> Any:
         """How many sweeps were made."""
-        return self._diagnostic(answers.ITERATIONS, int)
+        return self._diagnostic("iterations", int)
 
     @property
     def residual(self) -> Any:
         """How much a log-message would change in one more iteration."""
-        return self._diagnostic(answers.RESIDUAL, float)
+        return self._diagnostic("residual", float)
 
     @property
     def converged(self) -> Any:
-        return self.residual <= getattr(self.planner, "tolerance", np.inf)
+        """Whether `residual` fell to the planner's tolerance. One sweep always has."""
+        return self._diagnostic("converged", bool)
 
     @property
     def free_energy(self) -> Any:
         """−log Z of the graph after each iteration. Traced or batched, the last one is repeated."""
-        energies = self._numbers[..., answers.FREE_ENERGY :]
+        energies = self._numbers[..., len(DIAGNOSTICS) :]
         return energies[: self.iterations] if type(self.iterations) is int else energies
 
     @property
-    def planner(self) -> Any:
+    def planner(self) -> Planner:
         """The planner that ran."""
         return self._options.planner
 
-    def _compute(self, compute: Callable[..., Any], *inputs: Any) -> Any:
-        return answers.detail(compute, self.efe.ndim, self._options, self._request, *inputs)
+    @property
+    def may_fail(self) -> bool:
+        """False if nothing is forbidden, so that `status` is OK without waiting to see."""
+        return self._options.hints.has_bans
+
+    def without_messages(self) -> "Plan":
+        """The same plan in little memory. Each detail of it then solves the problem again."""
+        return self.replace(_stored=None)
+
+    def _compute(self, question: Callable[..., Result]) -> Result:
+        asked = (self._options, self._inputs, self._stored, self._summary.policy)
+        return questions.detail(question, self.efe.ndim, *asked)
 
     @cached_property
     def action_marginals(self) -> Array:
         """q(u_t) at every step, shape (horizon, actions)."""
-        return self._compute(answers.action_marginals)
+        return self._compute(questions.action_marginals)
 
     @cached_property
     def mean_efe(self) -> Array:
         """The mean of G under the posterior over sequences."""
-        return self._compute(answers.mean_efe)
+        return self._compute(questions.mean_efe)
 
     @cached_property
     def states(self) -> list[Array]:
         """For each factor, its prediction after each step of `policy`, shape (horizon, states)."""
-        return self._compute(answers.states, self.policy)
+        return self._compute(questions.states)
 
     @cached_property
     def terms(self) -> dict[str, Array]:
         """Each node's share of G at each step of `policy`, by name. Empty for `ClosedLoop`."""
-        return self._compute(answers.terms, self.policy)
+        return self._compute(questions.terms)
 
     @cached_property
     def alternatives(self) -> Alternatives:
         """For each first action, its best sequence, its G and its terms."""
-        return self._compute(answers.alternatives)
+        return self._compute(questions.alternatives)
 
     @property
     def is_contingent(self) -> bool:
         """Whether the plan reacts to outcomes, so that `contingent` exists."""
-        return self._options.form == "contingent"
+        return self.planner.is_contingent
 
     @cached_property
     def contingent(self) -> ContingentPlan:
         """The `ContingentPlan` of a `ClosedLoop` planner."""
         if not self.is_contingent:
             raise ValueError("Only ClosedLoop makes a contingent plan. Pass planner=ClosedLoop().")
-        return self._compute(answers.contingent)
+        structure = self._inputs.model.structure
+        return ContingentPlan(**self._compute(questions.contingent), structure=structure)
 
     @cached_property
     def graph(self) -> nx.DiGraph:
         """The time slice that ran, as a networkx graph."""
-        return graph_of(self._options, self._request)
+        return graph_of(self._options, self._inputs)
 
     @property
     def schedule(self) -> Schedule:
         """The order of the messages in `graph`, and the passes that ran them. Print it."""
-        ran = np.unique(self._diagnostic(answers.METHOD, int))
+        ran = np.unique(self._diagnostic("method", int))
         passes = tuple(line for method in ran for line in PASSES[Method(method)])
         return dataclasses.replace(compile_schedule(self.graph), passes=passes)
 
     @property
     def action_label(self) -> Any:
-        return self._request.model.action.label(self.action)
+        return self._inputs.model.action.label(self.action)
 
     @property
     def policy_labels(self) -> list[Any]:
-        return [self._request.model.action.label(u) for u in self.policy.tolist() if u >= 0]
+        return [self._inputs.model.action.label(u) for u in self.policy.tolist() if u >= 0]
 
     @property
     def named_probs(self) -> dict[Any, float]:
         """`action_probs` by label."""
-        action = self._request.model.action
+        action = self._inputs.model.action
         return {action.label(u): chance for u, chance in enumerate(self.action_probs.tolist())}
-
-    def tree_flatten(self) -> tuple[tuple[Request, Summary], Options]:
-        summary = Summary(self.action_probs, self.policy, self.action, self.efe, self._diagnostics)
-        return (self._request, summary), self._options
-
-    @classmethod
-    def tree_unflatten(cls, options: Options, parts: tuple[Request, Summary]) -> "Plan":
-        return cls(options, *parts)
 
     def __repr__(self) -> str:
         if not isinstance(self._numbers, np.ndarray) or self._numbers.ndim > 1:

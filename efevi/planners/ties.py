@@ -11,49 +11,49 @@ Each entry decides only among plans that tie on those before it, and the lowest 
 Merits add up along a plan, so a backward sweep can maximise them as it does values.
 """
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
+from jaxtyping import Float, Int, Scalar
 
 from efevi.errors import check_option
 from efevi.probability import logs
+from efevi.pytree import PyTree
 
 Ties = Literal["soonest", "index"]
 
 
-def check_ties(ties: Any) -> None:
-    check_option("ties", ties, get_args(Ties))
+def check_ties(ties: object) -> None:
+    check_option("ties", ties, ("soonest", "index"))
 
 
-@dataclasses.dataclass(frozen=True)
-class PlanOrder:
+class PlanOrder(NamedTuple):
     """Builds and compares merits. Unless `prefers_soonest`, a merit is the value alone."""
 
     prefers_soonest: bool
     has_goal: bool
-    horizon: int
+    steps: Array | int
 
     def merit(
-        self, value: ArrayLike, goal_chance: ArrayLike = 0, earliness: ArrayLike = 0
+        self, value: ArrayLike, goal_chance: ArrayLike | None = 0, earliness: ArrayLike = 0
     ) -> Array:
         """Stack the entries that are in use, which broadcast against each other."""
         tie_breaks = [goal_chance, earliness] if self.has_goal else [earliness]
         entries = [value, *tie_breaks] if self.prefers_soonest else [value]
         return lax.stop_gradient(jnp.stack(jnp.broadcast_arrays(*entries), dtype=float))
 
-    def first_best(self, merits: Array) -> Array:
+    def first_best(self, merits: Float[Array, "entries *batch plans"]) -> Int[Array, "*batch"]:
         """The index of the best plan along the last axis."""
         return logs.first_true(self._compare(merits)[1])
 
-    def best(self, merits: Array) -> Array:
+    def best(self, merits: Float[Array, "entries *batch plans"]) -> Float[Array, " entries *batch"]:
         """The merit of the best plan along the last axis."""
         return self._compare(merits)[0]
 
-    def mode(self, probs: Array, merits: Array) -> Array:
+    def mode(self, probs: Float[Array, " plans"], merits: Float[Array, "entries plans"]) -> Scalar:
         """The most probable first action. Equally probable ones are ordered by their `merits`."""
         log_probs = logs.log(lax.stop_gradient(probs))[None]
         return self.first_best(
@@ -65,7 +65,7 @@ class PlanOrder:
         best = [largest]
         for entry in merits[1:]:
             # A sum over the steps gathers the rounding error of each.
-            largest, tied = logs.near_largest(jnp.where(tied, entry, -jnp.inf), self.horizon)
+            largest, tied = logs.near_largest(jnp.where(tied, entry, -jnp.inf), self.steps)
             best.append(largest)
         return jnp.stack(best), tied
 
@@ -74,23 +74,17 @@ class PlanOrder:
         return merits + self.merit(0, earliness=-logs.finite(merits[0]))
 
     def backward(
-        self, node_merits: Callable[[Array, Any], Array], steps: Any, num_nodes: int
-    ) -> tuple[Array, Array]:
-        """Sweep from the last step to the first, as `sweep.backward` does for log-messages.
+        self, back_up: Callable[[Array, PyTree], tuple[Array, PyTree]], steps: PyTree, nodes: int
+    ) -> tuple[Float[Array, "entries nodes"], PyTree]:
+        """Value iteration on merits, from the last step to the first: the max-product sweep.
 
-        ``node_merits(ahead, step)`` turns the merits of the nodes that a step reaches into those
-        of the nodes that it leaves.
-
-        Returns
-        -------
-        first : array, shape (entries, nodes)
-            The merits of the nodes that the first step leaves.
-        ahead : array, shape (steps, entries, nodes)
-            Those of the nodes that each step reaches. Each step's are known up to a constant.
+        ``back_up(ahead, step)`` turns the merits of the nodes that a step reaches into those of the
+        nodes that it leaves, and also returns what to keep of that step. Values are shifted to a
+        maximum of 0 at each step. The result is the first step's merits, and all that was kept.
         """
 
-        def one_step(ahead: Array, step: Any) -> tuple[Array, Array]:
-            merits = node_merits(ahead, step)
-            return self.delayed(merits - self.merit(logs.peak(merits[0]))), ahead
+        def one_step(ahead: Array, step: PyTree) -> tuple[Array, PyTree]:
+            merits, kept = back_up(ahead, step)
+            return self.delayed(merits - self.merit(logs.peak(merits[0]))), kept
 
-        return lax.scan(one_step, self.merit(jnp.zeros(num_nodes)), steps, reverse=True)
+        return lax.scan(one_step, self.merit(jnp.zeros(nodes)), steps, reverse=True)

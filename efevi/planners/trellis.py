@@ -1,182 +1,152 @@
 """Sweeps over layers of nodes that actions join deterministically.
 
-The nodes are states for `VMP` and beliefs for `OpenLoop`.
+The nodes are states for `VMP` and beliefs for `OpenLoop`. A trellis starts with *prefixes*, which
+are every sequence of its first few actions. In a whole tree they reach the horizon.
 """
 
-import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Float, Int, Scalar
 
 from efevi.graph import sweep
-from efevi.planners.problem import Problem, Report, Solution
+from efevi.planners.problem import Problem
+from efevi.planners.solution import Solution
 from efevi.probability import logs
 from efevi.probability.tables import pick
 
 
-@dataclasses.dataclass
-class Openings:
-    """Every sequence of the first `depth` actions, in pymdp's order.
+class Prefixes(NamedTuple):
+    """In pymdp's order. What breaks ties between them (see `ties`) is None where it cannot."""
 
-    Attributes
-    ----------
-    score : array, shape (sequences,)
-    goal_chance, earliness : arrays of the same shape
-        What breaks ties between them (see `ties`). One step has no earliness.
-    """
-
-    depth: int
-    score: Array
-    goal_chance: Array
-    earliness: Array | float = 0.0
+    scores: Float[Array, " prefixes"]
+    goal_chances: Float[Array, " prefixes"] | None
+    earliness: Float[Array, " prefixes"] | None
 
 
-@dataclasses.dataclass
-class Layers:
-    """The steps after the opening.
+class Layers(NamedTuple):
+    """The steps after the prefixes."""
 
-    Attributes
-    ----------
-    entry : int array, shape (openings,)
-        The node that each opening leads to.
-    score, goal_chance : arrays, shape (steps, nodes, actions)
-    successor : int array, shape (steps, nodes, actions), or (nodes, actions) if it never changes
-    """
-
-    entry: Array
-    score: Array
-    goal_chance: Array
-    successor: Array
+    entries: Int[Array, " prefixes"]
+    """The node that each prefix leads to."""
+    scores: Float[Array, "steps nodes actions"]
+    goal_chances: Float[Array, "steps nodes actions"] | None
+    successors: Int[Array, "*steps_if_they_differ nodes actions"]
 
 
-@dataclasses.dataclass
 class Trellis(Solution):
-    """Openings, and then layers unless the openings reach the horizon."""
+    """Its messages are `Prefixes`, and then `Layers` or None."""
 
-    problem: Problem
-    report: Report
-    openings: Openings
-    layers: Layers | None
+    def __init__(self, problem: Problem, messages: tuple[Prefixes, Layers | None]) -> None:
+        super().__init__(problem, messages)
+        self.prefixes, self.layers = messages
+        self.depth = problem.horizon - (0 if self.layers is None else len(self.layers.scores))
 
     def first_messages(self, gamma: Array, log_priors: Array) -> tuple[Array, Array]:
-        depth, layers = self.openings.depth, self.layers
-        totals, offset = logs.scale(gamma, self.openings.score), jnp.zeros(())
-        if layers is not None:
+        totals, offset = logs.scale(gamma, self.prefixes.scores), jnp.zeros(())
+        if (layers := self.layers) is not None:
 
-            def action_values(ahead: Array, step: tuple[Array, Array | None]) -> Array:
-                return step[0] + pick(ahead, self._successor(step[1]))
+            def action_values(ahead: Array, step: tuple[Array, Array]) -> Array:
+                t, gains = step
+                return gains + pick(ahead, _successors_at(layers, t))
 
-            gains = logs.scale(gamma, layers.score) + log_priors[depth:, None]
-            messages = sweep.backward(action_values, (gains, self._successors), gains.shape[1])
-            totals, offset = totals + pick(messages.first, layers.entry), messages.offset
-        totals += opening_sums(log_priors, depth)
+            gains = logs.scale(gamma, layers.scores) + log_priors[self.depth :, None]
+            messages = sweep.backward(action_values, (self._steps, gains), gains.shape[1])
+            totals, offset = totals + pick(messages.first, layers.entries), messages.offset
+        totals += _prefix_sums(log_priors, self.depth)
         return logs.logsumexp(totals.reshape(self.problem.num_actions, -1), 1), offset
 
     def first_merits(self) -> Array:
-        return self.problem.order.best(self._opening_merits)
+        return self.problem.order.best(self._prefix_merits)
 
     def sequence(self, first: Array) -> tuple[Array, Array]:
-        policy, (scores, _) = self.path(first)
+        policy, scores, _ = self.best_path(first)
         return policy, scores.sum()
 
-    def path(self, first: Array) -> tuple[Array, tuple[Array, Array]]:
+    def best_path(self, first: Scalar) -> tuple[Int[Array, " steps"], Array, Array | None]:
         """The best sequence that starts with an action, with its scores and its goal chances.
 
-        These have one entry for the opening, and one for each later step.
+        These have one entry for the prefix, and one for each later step.
         """
         order, count, layers = self.problem.order, self.problem.num_actions, self.layers
-        merits = pick(self._opening_merits, first, 1)
-        chosen = first * merits.shape[1] + order.first_best(merits)
-        actions = chosen // count ** np.arange(self.openings.depth, dtype=np.int32)[::-1] % count
-        opening = [pick(x, chosen)[None] for x in (self.openings.score, self.openings.goal_chance)]
+        merits = pick(self._prefix_merits, first, 1)
+        prefix = first * merits.shape[1] + order.first_best(merits)
+        actions = prefix // count ** np.arange(self.depth, dtype=np.int32)[::-1] % count
+        heads = jax.tree.map(lambda part: pick(part, prefix)[None], self.prefixes[:2])
         if layers is None:
-            return actions, (opening[0], opening[1])
+            return actions, *heads
 
         def follow(node: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
             t, ahead = step
-            is_fixed = self._successors is None
-            reached = pick(layers.successor, node) if is_fixed else _row(layers.successor, t, node)
-            own = self._arc_merits(
-                t, *(_row(x, t, node) for x in (layers.score, layers.goal_chance))
-            )
-            action = order.first_best(own + pick(ahead, reached, 1))
+            tables = (layers.successors, layers.scores, layers.goal_chances)
+            reached, *own = jax.tree.map(lambda table: _row(table, t, node), tables)
+            action = order.first_best(self._arc_merits(t, *own) + pick(ahead, reached, 1))
             return pick(reached, action), node * count + action
 
-        arcs = lax.scan(follow, pick(layers.entry, chosen), (self._steps, self._max_sweep[1]))[1]
-        scores, goal_chances = (
-            jnp.concatenate([head, jax.vmap(pick)(table.reshape(len(arcs), -1), arcs)])
-            for head, table in zip(opening, (layers.score, layers.goal_chance), strict=True)
-        )
-        return jnp.concatenate([actions, arcs % count]), (scores, goal_chances)
+        def along(head: Array, table: Array) -> Array:
+            return jnp.concatenate([head, jax.vmap(pick)(table.reshape(len(arcs), -1), arcs)])
+
+        arcs = lax.scan(follow, pick(layers.entries, prefix), (self._steps, self._max_sweep[1]))[1]
+        totals = jax.tree.map(along, heads, (layers.scores, layers.goal_chances))
+        return jnp.concatenate([actions, arcs % count]), *totals
 
     @property
     def _steps(self) -> Array:
-        return jnp.arange(self.problem.horizon - self.openings.depth, dtype=jnp.int32)
+        return jnp.arange(self.problem.horizon - self.depth, dtype=jnp.int32)
 
-    @property
-    def _successors(self) -> Array | None:
-        """The successors of each step, or None if they never change."""
-        assert self.layers is not None
-        return self.layers.successor if self.layers.successor.ndim == 3 else None
-
-    def _successor(self, of_step: Array | None) -> Array:
-        assert self.layers is not None
-        return self.layers.successor if of_step is None else of_step
-
-    def _arc_merits(self, t: Array, score: Array, goal_chance: Array) -> Array:
-        prior = pick(self.problem.prior_scores, self.openings.depth + t)
-        return self.problem.order.merit(score + prior, goal_chance)
+    def _arc_merits(self, t: Array, scores: Array, goal_chances: Array | None) -> Array:
+        prior = pick(self.problem.prior_scores, self.depth + t)
+        return self.problem.order.merit(scores + prior, goal_chances)
 
     @functools.cached_property
     def _max_sweep(self) -> tuple[Array, Array]:
-        """The max-product messages, as `PlanOrder.backward` gives them."""
+        """The merits of the first layer's nodes, and of those that each of its steps reaches."""
         order, layers = self.problem.order, self.layers
         assert layers is not None
 
-        def node_merits(ahead: Array, step: tuple[Array, Array, Array, Array | None]) -> Array:
-            t, score, goal_chance, successor = step
-            later = pick(ahead, self._successor(successor), 1)
-            return order.best(self._arc_merits(t, score, goal_chance) + later)
+        def back_up(ahead: Array, step: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
+            later = pick(ahead, _successors_at(layers, step[0]), 1)
+            return order.best(self._arc_merits(*step) + later), ahead
 
-        steps = (self._steps, layers.score, layers.goal_chance, self._successors)
-        return order.backward(node_merits, steps, layers.score.shape[1])
+        steps = (self._steps, layers.scores, layers.goal_chances)
+        return order.backward(back_up, steps, layers.scores.shape[1])
 
     @functools.cached_property
-    def _opening_merits(self) -> Array:
-        """Of the best plan through each opening, shape (entries, first actions, openings)."""
-        problem, openings, priors = self.problem, self.openings, self.problem.prior_scores
-        delays = problem.times[:, None] * logs.finite(priors)
+    def _prefix_merits(self) -> Array:
+        """Of the best plan through each prefix, shape (entries, first actions, the rest)."""
+        problem, prefixes, priors = self.problem, self.prefixes, self.problem.prior_scores
+        delays = _prefix_sums(problem.times[:, None] * logs.finite(priors), self.depth)
         merits = problem.order.merit(
-            openings.score + opening_sums(priors, openings.depth),
-            openings.goal_chance,
-            openings.earliness - opening_sums(delays, openings.depth),
+            prefixes.scores + _prefix_sums(priors, self.depth),
+            prefixes.goal_chances,
+            (0 if prefixes.earliness is None else prefixes.earliness) - delays,
         )
         if self.layers is not None:
-            merits += pick(self._max_sweep[0], self.layers.entry, 1)
+            merits += pick(self._max_sweep[0], self.layers.entries, 1)
         return merits.reshape(len(merits), problem.num_actions, -1)
 
 
 def trellis_from(
     problem: Problem,
-    report: Report,
-    start: Array,
-    score: Array,
-    goal_chance: Array,
-    successor: Array,
+    start: Scalar,
+    scores: Float[Array, "steps nodes actions"],
+    goal_chances: Float[Array, "steps nodes actions"],
+    successors: Int[Array, "*steps_if_they_differ nodes actions"],
 ) -> Trellis:
-    """The trellis whose first step leaves the node `start`. The arrays are as in `Layers`."""
-    goal_chance = jnp.broadcast_to(goal_chance, score.shape)
-    openings = Openings(1, pick(score[0], start), pick(goal_chance[0], start))
-    first, later = (successor[0], successor[1:]) if successor.ndim == 3 else (successor, successor)
-    layers = Layers(pick(first, start), score[1:], goal_chance[1:], later)
-    return Trellis(problem, report, openings, layers if len(score) > 1 else None)
+    """The trellis whose first step leaves the node `start`."""
+    tables = (scores, goal_chances if problem.goals else None)
+    prefixes = Prefixes(*jax.tree.map(lambda table: pick(table[0], start), tables), None)
+    first, later = (successors[0], successors[1:]) if successors.ndim == 3 else (successors,) * 2
+    layers = Layers(pick(first, start), *jax.tree.map(lambda table: table[1:], tables), later)
+    return Trellis(problem, (prefixes, layers if len(scores) > 1 else None))
 
 
-def opening_sums(per_step: Array, depth: int) -> Array:
-    """Add up a (steps, actions) table along each opening. One column stands for equal ones."""
+def _prefix_sums(per_step: Float[Array, " steps #actions"], depth: int) -> Array:
+    """Add up a table along each prefix. One column stands for equal ones, and gives a scalar."""
     if per_step.shape[1] == 1:
         return per_step[:depth].sum()
     return functools.reduce(
@@ -184,5 +154,13 @@ def opening_sums(per_step: Array, depth: int) -> Array:
     )
 
 
-def _row(table: Array, t: Array, node: Array) -> Array:
+def _successors_at(layers: Layers, t: Scalar) -> Int[Array, "nodes actions"]:
+    table = layers.successors
+    return table if table.ndim == 2 else lax.dynamic_index_in_dim(table, t, keepdims=False)
+
+
+def _row(table: Array, t: Scalar, node: Scalar) -> Array:
+    """One node's entries at one step, from a table that may be the same at all steps."""
+    if table.ndim == 2:
+        return pick(table, node)
     return lax.dynamic_slice(table, (t, node, jnp.int32(0)), (1, 1, table.shape[2]))[0, 0]

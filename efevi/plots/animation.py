@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle, Polygon, Rectangle
 from PIL import Image
 
+from efevi.agents.episodes import Episode
 from efevi.errors import check_type
 from efevi.plots.canvas import AMBER, BLUE, GREEN, GREY, INK, RED, check_path, new_figure, write
-from efevi.rollouts.episodes import Episode
 from efevi.tasks.task import Scene, Task
 
 FILLS = {

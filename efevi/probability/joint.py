@@ -2,17 +2,20 @@
 
 import functools
 import math
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float
 
 from efevi.probability import logs
 from efevi.probability.tables import Sparse, Table, column_probs, pick, rearrange
 from efevi.pytree import Record, static
 
-Axes = tuple[Any, ...]
+Name = Any
+"""Any hashable name of a variable: a factor's number in a belief, and an edge in the graph."""
+Axes = tuple[Name, ...]
 FEW_ENTRIES = 5
 
 
@@ -20,9 +23,10 @@ class Block(Record):
     """An array with one named axis per variable."""
 
     axes: Axes = static()
-    values: Array
+    values: Any
+    """A JAX array, or a NumPy one on its way to the device."""
 
-    def aligned(self, axes: Sequence[Hashable]) -> Array:
+    def aligned(self, axes: Sequence[Name]) -> Array:
         """The values with `axes` in that order, and size 1 along those that the block lacks."""
         order = [self.axes.index(axis) for axis in axes if axis in self.axes]
         missing = [place for place, axis in enumerate(axes) if axis not in self.axes]
@@ -30,7 +34,7 @@ class Block(Record):
         # Under vmap, even adding no axes would move the batch to the front.
         return jnp.expand_dims(values, missing) if missing else values
 
-    def given(self, known: Mapping[Any, Array]) -> "Block":
+    def given(self, known: Mapping[Name, Array]) -> "Block":
         """The slice at the known values of some variables."""
         return Block(*_slice(self.axes, self.values, known, first=0))
 
@@ -38,29 +42,31 @@ class Block(Record):
 class Conditional(Record):
     """p(output | inputs), as a table with the output first."""
 
-    output: Any = static()
+    output: Name = static()
     inputs: Axes = static()
     table: Table
 
-    def given(self, known: Mapping[Any, Array]) -> "Conditional":
+    def given(self, known: Mapping[Name, Array]) -> "Conditional":
         """The columns at the known values of some inputs."""
         table = rearrange(self.table, lambda part: _slice(self.inputs, part, known, first=1)[1])
         return Conditional(self.output, tuple(a for a in self.inputs if a not in known), table)
 
 
-def _slice(axes: Axes, values: Array, known: Mapping[Any, Array], first: int) -> tuple[Axes, Array]:
+def _slice(
+    axes: Axes, values: Array, known: Mapping[Name, Array], first: int
+) -> tuple[Axes, Array]:
     for place in reversed(range(len(axes))):
         if axes[place] in known:
             values = pick(values, known[axes[place]], first + place)
     return tuple(axis for axis in axes if axis not in known), values
 
 
-def union(groups: Iterable[Iterable[Any]]) -> Axes:
+def union(groups: Iterable[Iterable[Name]]) -> Axes:
     """Every member of the groups, once, in order of appearance."""
     return tuple(dict.fromkeys(member for group in groups for member in group))
 
 
-def marginal(blocks: Iterable[Block], axes: Sequence[Any], in_logs: bool = False) -> Block:
+def marginal(blocks: Iterable[Block], axes: Sequence[Name], in_logs: bool = False) -> Block:
     """The joint distribution of `axes` under a product of normalised blocks."""
     parts = []
     for block in blocks:
@@ -75,7 +81,7 @@ def marginal(blocks: Iterable[Block], axes: Sequence[Any], in_logs: bool = False
     return Block(tuple(axes), functools.reduce(jnp.add if in_logs else jnp.multiply, parts))
 
 
-def push(step: Conditional, block: Block, keep: Collection[Any], in_logs: bool = False) -> Block:
+def push(step: Conditional, block: Block, keep: Collection[Name], in_logs: bool = False) -> Block:
     """Multiply a conditional into a block, and sum out its inputs except those in `keep`."""
     kept = tuple(axis for axis in step.inputs if axis in keep)
     dropped = tuple(axis for axis in step.inputs if axis not in keep)
@@ -100,8 +106,8 @@ def push(step: Conditional, block: Block, keep: Collection[Any], in_logs: bool =
     return Block(result, values.reshape(-1, *(sizes[axis] for axis in kept + others)))
 
 
-def _push_flat(table: Table, values: Array, in_logs: bool) -> Array:
-    """Contract a table (output, kept, dropped, 1) with values (kept, dropped, others)."""
+def _push_flat(table: Table, values: Float[Array, "kept dropped others"], in_logs: bool) -> Array:
+    """Sum over `dropped` against a table of shape (output, kept, dropped, 1)."""
     if not isinstance(table, Sparse):
         return logs.log_matmul(table[..., 0], values)
     kept, _, others = values.shape
@@ -119,10 +125,20 @@ def _push_flat(table: Table, values: Array, in_logs: bool) -> Array:
     return total
 
 
-def push_all(
-    steps: Sequence[Conditional], block: Block, wanted: Sequence[Any], in_logs: bool = False
+def predict(
+    steps: Sequence[Conditional],
+    before: Iterable[Block],
+    wanted: Sequence[Name],
+    in_logs: bool = False,
 ) -> Block:
-    """Push through several conditionals, summing out each variable once nothing needs it."""
+    """q(wanted) = Σ Π p(output | inputs) Π q(block), over every other variable.
+
+    This is the forward message through some tables, which are given in generative order. Each
+    variable is summed out as soon as nothing needs it.
+    """
+    outputs = [step.output for step in steps]
+    touched = union([*(step.inputs for step in steps), wanted])
+    block = marginal(before, [axis for axis in touched if axis not in outputs], in_logs)
     for place, step in enumerate(steps):
         needed = union([wanted, *(later.inputs for later in steps[place + 1 :])])
         block = push(step, block, needed, in_logs)
@@ -142,22 +158,7 @@ def pull(step: Conditional, message: Block) -> Block:
     return Block(axes[1:], logs.expect(table, values, 0))
 
 
-def predict(
-    steps: Mapping[Any, Conditional], before: Sequence[Block], groups: Iterable[Axes]
-) -> list[Block]:
-    """One block for each group of outputs, from the blocks over their inputs.
-
-    Correlations are kept within a group and dropped between groups.
-    """
-    after = []
-    for group in groups:
-        chosen = [steps[output] for output in group]
-        inputs = marginal(before, union(step.inputs for step in chosen))
-        after.append(push_all(chosen, inputs, group))
-    return after
-
-
-def linked_groups(members: Sequence[Any], links: Iterable[Iterable[Any]]) -> tuple[Axes, ...]:
+def linked_groups(members: Sequence[Name], links: Iterable[Iterable[Name]]) -> tuple[Axes, ...]:
     """Partition `members` so that each link lies within one group."""
     group_of = {member: {member} for member in members}
     for link in links:
@@ -167,7 +168,7 @@ def linked_groups(members: Sequence[Any], links: Iterable[Iterable[Any]]) -> tup
 
 
 def fitting_groups(
-    sizes: Mapping[Any, int], links: Sequence[Iterable[Any]], limit: int
+    sizes: Mapping[Name, int], links: Sequence[Iterable[Name]], limit: int
 ) -> tuple[Axes, ...]:
     """Link variables into groups, and fall back to single ones where a joint passes `limit`."""
     fitted: list[Axes] = []
@@ -177,7 +178,7 @@ def fitting_groups(
     return tuple(fitted)
 
 
-def within_groups(links: Iterable[Iterable[Any]], groups: Iterable[Axes]) -> bool:
+def within_groups(links: Iterable[Iterable[Name]], groups: Iterable[Axes]) -> bool:
     """Whether no link joins two groups, so that a product over the groups loses nothing."""
     number = {member: place for place, group in enumerate(groups) for member in group}
     return all(len({number[m] for m in link if m in number}) <= 1 for link in links)

@@ -8,16 +8,15 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
+from jaxtyping import Bool, Float, Int, Scalar
 
 from efevi.pytree import anywhere_in_batch
 
 Axis = int | tuple[int, ...] | None
 ROUNDING_ULPS = 16
 SMALL_TABLE = 4096
-FEW_TO_MASK = 32
 LIFT = 2.0**90
 
 
@@ -46,7 +45,7 @@ def surprisal(probs: Array) -> Array:
     return -lax.log(nonzero(probs))
 
 
-def add_rows(values: Array) -> Array:
+def add_rows(values: Float[Array, " rows *rest"]) -> Float[Array, "*rest"]:
     """The sum along axis 0, as a matrix product.
 
     XLA would fuse a plain sum with whatever made the values, and then not vectorise either.
@@ -102,7 +101,7 @@ def softmax(logs: Array, axis: Axis = None) -> Array:
     return normalise(jnp.exp(logs - peak(logs, axis)), axis)
 
 
-def log_matmul(table: Array, logs: Array) -> Array:
+def log_matmul(table: Float[Array, "i k j"], logs: Float[Array, "k j r"]) -> Float[Array, "i k r"]:
     """log Σ_j table[i, k, j] exp(logs[k, j, r]), with no term lost to underflow."""
 
     def term_by_term() -> Array:
@@ -125,13 +124,17 @@ def log_matmul(table: Array, logs: Array) -> Array:
     return lax.cond(anywhere_in_batch(may_underflow), term_by_term, lambda: product)
 
 
-def segment_logsumexp(logs: Array, segments: Array, count: int) -> Array:
+def segment_logsumexp(
+    logs: Float[Array, " rows *rest"], segments: Int[Array, " rows"], count: int
+) -> Float[Array, " segments *rest"]:
     """log Σ exp over the rows that share a segment number."""
     shift = finite(jax.ops.segment_max(lax.stop_gradient(logs), segments, count))
     return log(jax.ops.segment_sum(jnp.exp(logs - shift[segments]), segments, count)) + shift
 
 
-def near_largest(values: Array, terms: int = 1) -> tuple[Array, Array]:
+def near_largest(
+    values: Float[Array, "*batch count"], terms: ArrayLike = 1
+) -> tuple[Float[Array, "*batch"], Bool[Array, "*batch count"]]:
     """The largest value along the last axis, and which ones are within rounding of it.
 
     `terms` is how many numbers of size 1 each value's rounding error may come from.
@@ -140,25 +143,18 @@ def near_largest(values: Array, terms: int = 1) -> tuple[Array, Array]:
     return largest, values >= (largest - rounding(values) * (terms + jnp.abs(largest)))[..., None]
 
 
-def first_true(flags: Array) -> Array:
+def first_true(flags: Bool[Array, "*batch count"]) -> Int[Array, "*batch"]:
     """The lowest index along the last axis at which `flags` holds."""
     count = flags.shape[-1]
-    if FEW_TO_MASK < count <= SMALL_TABLE:
-        return jnp.argmax(flags, -1).astype(jnp.int32)  # Slower to run, but quicker to compile.
     return jnp.min(jnp.where(flags, jnp.arange(count, dtype=jnp.int32), count - 1), -1)
 
 
-def first_best(values: Array) -> Array:
+def first_best(values: Float[Array, "*batch count"]) -> Int[Array, "*batch"]:
     """The lowest index along the last axis that is within rounding of the largest."""
     return first_true(near_largest(lax.stop_gradient(values))[1])
 
 
-def draw(probs: Array, uniform: Array) -> Array:
+def draw(probs: Float[Array, " values"], uniform: Scalar) -> Scalar:
     """The index that a uniform number in [0, 1) selects. It never has probability 0."""
-    # XLA compiles a cumulative sum into five kernels, and this into one.
-    is_short = len(probs) ** 2 <= SMALL_TABLE
-    cumulative = (
-        jnp.sum(np.tri(len(probs), dtype=probs.dtype) * probs, 1) if is_short else jnp.cumsum(probs)
-    )
-    passed = (cumulative > uniform * cumulative[-1]) & (probs > 0)
-    return jnp.argmax(passed).astype(jnp.int32)
+    cumulative = jnp.cumsum(probs)
+    return first_true((cumulative > uniform * cumulative[-1]) & (probs > 0))

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from efevi.errors import check_memory
 from efevi.probability.logs import add_rows, entropy
@@ -67,7 +68,7 @@ class Sparse(Record):
 Table = Array | Sparse
 
 
-def rearrange(table: Table, move: Callable[[Any], Any]) -> Table:
+def rearrange(table: Table, move: Callable[[Array], Array]) -> Table:
     """Index, reshape or transpose the parent axes of either kind of table."""
     if isinstance(table, Sparse):
         return Sparse(move(table.indices), move(table.probs), table.size)
@@ -77,6 +78,15 @@ def rearrange(table: Table, move: Callable[[Any], Any]) -> Table:
 def column_probs(table: Table) -> Array:
     """The probabilities in each column, without saying what they are of."""
     return table.probs if isinstance(table, Sparse) else table
+
+
+def as_dense(table: Table) -> Array:
+    return table.to_dense() if isinstance(table, Sparse) else table
+
+
+def map_probs(table: Table, change: Callable[[Array], Array]) -> Table:
+    """Change each probability of either kind of table, by a function that keeps 0 at 0."""
+    return table.replace(probs=change(table.probs)) if isinstance(table, Sparse) else change(table)
 
 
 def as_sparse(table: Table) -> Sparse:
@@ -99,6 +109,6 @@ def likelihood(table: Table, outcome: Array) -> Array:
     return table[outcome]
 
 
-def pick(array: Array, index: Array, axis: int = 0) -> Array:
+def pick(array: Array, index: ArrayLike, axis: int = 0) -> Array:
     """`array[index]` along an axis, for an index known to be in range: it compiles to less."""
     return jnp.take(array, index, axis, mode="clip")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from efevi.agents.gym import GymEnvironment
 from efevi.errors import check_option, whole_number
-from efevi.gym import GymEnvironment
 from efevi.model.belief import Belief
 from efevi.model.functions import from_functions
 from efevi.tasks.task import Cell, Look, Scene, Task

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from efevi.environment import Environment
+from efevi.agents.environment import Environment
 from efevi.model.belief import Belief
 from efevi.model.model import Model
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from efevi.environment import Simulator
+from efevi.agents.environment import Simulator
 from efevi.model.belief import Belief
 from efevi.model.rules import from_rules
 from efevi.tasks.task import Cell, Look, Scene, Task

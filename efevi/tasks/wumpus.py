@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from efevi.environment import Simulator
+from efevi.agents.environment import Simulator
 from efevi.errors import check_number
 from efevi.model.belief import Belief
 from efevi.model.functions import from_functions

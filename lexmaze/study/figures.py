@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, ScalarFormatter
 
 from lexmaze.study.diagram import task_diagram
-from lexmaze.study.entry import Study
 from lexmaze.study.estimates import KEYS
 from lexmaze.study.report import MEASURES
+from lexmaze.study.results import Results
 
 COLOURS = {"informative": "#0072b2", "control": "#e69f00"}
 """From the Okabe-Ito palette, which colour-blind readers can tell apart."""
@@ -37,7 +37,7 @@ _LINE_STYLES: Any = (
 _PERIODS = ("initial", "learned")
 
 
-def save_figures(study: Study, folder: Path) -> None:
+def save_figures(study: Results, folder: Path) -> None:
     """Write each figure as PNG and as PDF."""
     with mpl.rc_context(STYLE):
         figures = {
@@ -63,7 +63,7 @@ def _panels(titles: list[str], rows: int = 1, **options: Any) -> tuple[Figure, l
     return figure, panels
 
 
-def check_figure(study: Study) -> Figure:
+def check_figure(study: Results) -> Figure:
     """Belief, uncertainty and EFE along the deterministic path. The band marks the hint."""
     figure, panels = _panels(["Belief", "Uncertainty", "Expected free energy"])
     belief, uncertainty, efe = panels
@@ -99,7 +99,7 @@ def _draw_curves(axes: Axes, curves: pd.DataFrame, variant: str, measure: str) -
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
 
 
-def learning_figure(study: Study) -> Figure:
+def learning_figure(study: Results) -> Figure:
     """Learning over trials. Dotted lines mark the true validities."""
     figure, panels = _panels(["Learned validity", "Hint-first policies", "Hint requests"])
     for axes, measure in zip(panels, ("validity", "p_hint", "requested_hint"), strict=True):
@@ -113,7 +113,7 @@ def learning_figure(study: Study) -> Figure:
     return figure
 
 
-def variants_figure(study: Study) -> Figure:
+def variants_figure(study: Results) -> Figure:
     """Hint seeking under each stopping rule."""
     figure, panels = _panels(list(study.settings.variants), sharey=True)
     for axes, variant in zip(panels, study.settings.variants, strict=True):
@@ -123,7 +123,7 @@ def variants_figure(study: Study) -> Figure:
     return figure
 
 
-def decomposition_figure(study: Study) -> Figure:
+def decomposition_figure(study: Results) -> Figure:
     """The first decision rescored, with 95% bootstrap intervals."""
     titles = [
         "EFE gap",
@@ -162,7 +162,7 @@ def decomposition_figure(study: Study) -> Figure:
     return figure
 
 
-def maps_figure(study: Study) -> Figure:
+def maps_figure(study: Results) -> Figure:
     """p(hint first) over validity and cost at each mapped horizon, and over horizons."""
     by_horizon = dict(list(study.map_cost.groupby("horizon")))
     titles = [f"Horizon {horizon}" for horizon in by_horizon]

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from lexmaze.study.entry import Study
 from lexmaze.study.figures import save_figures
 from lexmaze.study.report import report
+from lexmaze.study.results import Results
 
 
-def write_files(study: Study, folder: Path) -> None:
+def write_files(study: Results, folder: Path) -> None:
     """Every study writes the same names, so that none of an earlier one's files is left behind."""
     for name, table in vars(study).items():
         if isinstance(table, pd.DataFrame):

@@ -8,8 +8,8 @@ import jax
 import pandas as pd
 
 import efevi
-from lexmaze.study.entry import Study
 from lexmaze.study.published import TABLE_2, TITLE, matches_table_2
+from lexmaze.study.results import Results
 from lexmaze.study.settings import PAPER_STREAMS
 
 MEASURES = {
@@ -53,7 +53,7 @@ _VARIANTS = (
 )
 
 
-def verdict(study: Study) -> str:
+def verdict(study: Results) -> str:
     """How the study stands beside the paper, in two sentences."""
     if departures := study.settings.departures():
         changed = ", ".join(f"{name} = {value}" for name, value in departures.items())
@@ -66,7 +66,7 @@ def verdict(study: Study) -> str:
     )
 
 
-def report(study: Study) -> str:
+def report(study: Results) -> str:
     """The whole report."""
     settings, window = study.settings, study.settings.window_length
     parts = [

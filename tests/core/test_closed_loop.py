@@ -129,7 +129,7 @@ def test_vmap_equals_a_loop():
 
 
 def test_a_nearly_full_layer_whose_last_chunk_overlaps(monkeypatch):
-    monkeypatch.setattr("efevi.planners.closed_loop.space.NODES_PER_CHUNK", (10, 10))
+    monkeypatch.setattr("efevi.planners.closed_loop.beliefs.NODES_PER_CHUNK", (10, 10))
     model = efevi.Model(**random_tables(0, actions=3, zeros=0))
     # 18 beliefs follow the first step. Of the chunks at 0, 10 and 11, the last is not all idle.
     plan = efevi.plan(model, horizon=50, steps_left=2, epistemic=0, planner=efevi.ClosedLoop(21))

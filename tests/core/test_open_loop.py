@@ -306,10 +306,9 @@ def test_the_narrowest_lattice_on_the_shortest_trees(actions, horizon):
     assert_matches(plan, Oracle(model).enumerate(horizon))
 
 
-@pytest.mark.parametrize("limit", ["FEW_COUPLED", "FEW_ROWS"])
-def test_the_paths_for_large_blocks_give_the_same_plan(monkeypatch, limit):
-    monkeypatch.setattr(f"efevi.planners.open_loop.beliefs.{limit}", 1)
-    model = efevi.Model(**random_tables(1, coupled=limit == "FEW_COUPLED"))
+def test_the_path_for_large_blocks_gives_the_same_plan(monkeypatch):
+    monkeypatch.setattr("efevi.planners.open_loop.beliefs.FEW_COUPLED", 1)
+    model = efevi.Model(**random_tables(1, coupled=True))
     plan = efevi.plan(model, horizon=3, planner=efevi.OpenLoop(99))
     assert_matches(plan, Oracle(model).enumerate(3))
 

@@ -9,7 +9,7 @@ import pytest
 from oracle import random_tables
 
 import efevi
-from efevi.planners.answers import summarise
+from efevi.planners.questions import summarise
 from lexmaze import lexical_model
 
 

@@ -9,7 +9,7 @@ import pytest
 from oracle import Oracle, random_tables
 
 import efevi
-from efevi.rollouts import batch, devices, pieces
+from efevi.agents import batch, chunks, devices
 from lexmaze import lexical_environment, lexical_model
 
 
@@ -44,7 +44,7 @@ def test_a_compiled_rollout_equals_the_agent_stepped_by_hand(learner, run):
 
 
 def test_results_do_not_depend_on_how_the_batch_is_split(learner, run, monkeypatch):
-    monkeypatch.setattr(pieces, "AGENTS_PER_DEVICE", 2)
+    monkeypatch.setattr(chunks, "AGENTS_PER_DEVICE", 2)
     monkeypatch.setattr(batch, "TRIALS_PER_CALL", 2)
     split = efevi.rollout(learner, lexical_environment(), steps=5, trials=4, agents=5, seed=3)
     np.testing.assert_array_equal(split.trials.action, run.trials.action[:5])
@@ -172,7 +172,7 @@ def test_many_devices_and_processes_give_the_same_results(run, tmp_path, process
         np.testing.assert_allclose(results["counts"], run.learned["pA"][2], atol=1e-6)
 
 
-def test_pieces_shrink_until_they_fit_in_memory(learner, run, monkeypatch):
+def test_chunks_shrink_until_they_fit_in_memory(learner, run, monkeypatch):
     sizes, map_rows = [], devices.map_rows
 
     def counting(function, shared, rows):
@@ -180,7 +180,7 @@ def test_pieces_shrink_until_they_fit_in_memory(learner, run, monkeypatch):
         return map_rows(function, shared, rows)
 
     monkeypatch.setattr(devices, "map_rows", counting)
-    monkeypatch.setattr(pieces, "PIECE_MEMORY", 1)
+    monkeypatch.setattr(chunks, "CHUNK_MEMORY", 1)
     split = efevi.rollout(learner, lexical_environment(), steps=5, trials=4, agents=6, seed=3)
     assert sizes == [1] * 6
     np.testing.assert_array_equal(split.trials.action, run.trials.action)

@@ -137,7 +137,7 @@ def test_other_settings_take_effect_and_get_no_verdict(own_study):
 
 def test_trials_come_out_the_same_in_pieces(own_study, monkeypatch):
     whole = own_study.trials()
-    monkeypatch.setattr("lexmaze.study.entry.ROWS_PER_PIECE", 200)
+    monkeypatch.setattr("lexmaze.study.results.ROWS_PER_PIECE", 200)
     assert len(list(own_study.trial_pieces())) == 12
     pd.testing.assert_frame_equal(own_study.trials(), whole)
 

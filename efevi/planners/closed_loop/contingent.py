@@ -36,7 +36,7 @@ class ContingentPlan(Record):
     structure: Structure = static()
 
     @cached_property
-    def _host(self) -> Any:
+    def _host(self) -> "ContingentPlan":
         return jax.tree.map(np.asarray, self)
 
     @cached_property

@@ -11,19 +11,21 @@ sequences seeks out whatever is too high. The cap and the curvature κ hold that
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float
 
 from efevi.graph.nodes import Exploration, Goal, Step
-from efevi.graph.schedule import Rule
+from efevi.graph.schedule import Term
 from efevi.planners.open_loop.columns import Columns, Nearest
 from efevi.planners.open_loop.forward import Lattice
 from efevi.planners.open_loop.guides import SMALLEST_GAMMA, hurried
 from efevi.probability import logs
 from efevi.probability.tables import pick
+from efevi.pytree import PyTree
 
 SOFT_CURVATURE, MAX_CURVATURE = 0.12, 2.0
 """κ for each step left and each unit of `epistemic`, in sum-product and in max-product."""
@@ -40,8 +42,8 @@ class Message(NamedTuple):
     Each block's slopes are shifted so that slope·b = 0, which makes slope·(c − b) = slope·c.
     """
 
-    beliefs: Array
-    values: Array
+    beliefs: Float[Array, "*steps entries nodes"]
+    values: Float[Array, "*steps nodes"]
     slopes: dict[str, Array]
     """By kind of term, shaped like `beliefs`. A kind that the problem lacks is left out."""
 
@@ -55,16 +57,16 @@ def uncapped(message: Message) -> Message:
 
 
 class _SmoothedExploration(Exploration):
-    def log_message(self, belief: Any, step: Step) -> Array:
+    def log_message(self, belief: Array, step: Step) -> Array:
         return -jnp.log((belief if belief.ndim == 1 else logs.normalise(belief, 0)) + SMOOTHING)
 
 
-def _smoothed(rule: Rule) -> Rule:
-    node = rule.node
+def _smoothed(term: Term) -> Term:
+    node = term.node
     if not isinstance(node, Exploration):
-        return rule
+        return term
     return dataclasses.replace(
-        rule, node=_SmoothedExploration(reads=node.reads, weight=node.weight)
+        term, node=_SmoothedExploration(reads=node.reads, weight=node.weight)
     )
 
 
@@ -73,23 +75,25 @@ class Sweep:
 
     def __init__(self, columns: Columns, soft: bool) -> None:
         self.columns, self.problem, self.soft = columns, columns.problem, soft
-        problem, rules = self.problem, self.problem.schedule.rules
+        problem, terms = self.problem, self.problem.schedule.terms
         self.gamma = jnp.maximum(problem.gamma, SMALLEST_GAMMA)
-        self.terms = {
-            kind: problem.scored_by([_smoothed(rule) for rule in rules if self._kind(rule) == kind])
-            for kind in dict.fromkeys(map(self._kind, rules))
+        self.by_kind = {
+            kind: problem.with_schedule(
+                terms=tuple(_smoothed(term) for term in terms if self._kind(term) == kind)
+            )
+            for kind in dict.fromkeys(map(self._kind, terms))
         }
-        weights = [rule.node.weight for rule in rules if isinstance(rule.node, Exploration)]
-        discounts = problem.weigh(problem.times, jnp.ones(problem.horizon))
+        weights = [term.node.weight for term in terms if isinstance(term.node, Exploration)]
+        discounts = problem.discounted(problem.times, jnp.ones(problem.horizon))
         steps_after = discounts.sum() - jnp.cumsum(discounts)
         per_step = SOFT_CURVATURE if soft else MAX_CURVATURE
         self.curvature = per_step * jnp.max(jnp.array([0, *weights], float)) * steps_after
 
-    def _kind(self, rule: Rule) -> str:
+    def _kind(self, term: Term) -> str:
         """Which slope a term goes into. Without a cap, g and h can travel as one."""
-        if isinstance(rule.node, Goal):
+        if isinstance(term.node, Goal):
             return "goal"
-        return "capped" if self.soft and not rule.node.fixed else "plain"
+        return "capped" if self.soft and not term.node.fixed else "plain"
 
     def value_at(self, message: Message, beliefs: Array, t: Array) -> Array:
         """V(c) for any beliefs that step `t` reaches, from the nearest node that has a way on."""
@@ -97,7 +101,9 @@ class Sweep:
         correction = self._extrapolate(message, beliefs, nearest, t)[0]
         return pick(message.values, nearest.node) + correction
 
-    def run(self, lattice: Lattice, report: Callable[[Message, Array], Any]) -> tuple[Array, Any]:
+    def run(
+        self, lattice: Lattice, report: Callable[[Message, Array], PyTree]
+    ) -> tuple[Array, PyTree]:
         """Sweep from the last step to the first.
 
         Returns
@@ -108,12 +114,14 @@ class Sweep:
             For each step, ``report(message, log_weights)`` on the nodes that it reaches.
         """
 
-        def one_step(later: tuple[Message, Array], step: tuple[Array, Lattice]) -> tuple[Any, Any]:
+        def one_step(
+            later: tuple[Message, Array], step: tuple[Array, Lattice]
+        ) -> tuple[PyTree, PyTree]:
             message, corrections = self._back_up(later[0], *step)
             return (message, step[1].nodes.log_weights), (corrections, report(*later))
 
         beliefs, log_weights, _ = jax.tree.map(lambda part: part[-1], lattice.nodes)
-        flat = {kind: jnp.zeros_like(beliefs) for kind in self.terms}
+        flat = {kind: jnp.zeros_like(beliefs) for kind in self.by_kind}
         last = (Message(beliefs, jnp.zeros_like(log_weights), flat), log_weights)
         return lax.scan(one_step, last, (self.problem.times, lattice), reverse=True)[1]
 
@@ -148,8 +156,10 @@ class Sweep:
             """The gradient of this step's terms and of the later ones, averaged over the policy."""
 
             def mean_score(parents: Array, children: Array) -> Array:
-                scores = logs.finite(columns.score(self.terms[kind], parents, children, t))
-                return jnp.sum(policy * (scores if kind == "goal" else problem.weigh(t, scores)))
+                scores = logs.finite(columns.score(self.by_kind[kind], parents, children, t))
+                return jnp.sum(
+                    policy * (scores if kind == "goal" else problem.discounted(t, scores))
+                )
 
             direct, on_children = jax.grad(mean_score, (0, 1))(beliefs, children)
             on_children += policy.reshape(-1) * slopes_ahead[kind]
@@ -157,7 +167,7 @@ class Sweep:
             total = jnp.clip(jnp.nan_to_num(total), -STEEPEST, STEEPEST)
             return total - columns.to_rows(columns.block_sums(total * beliefs))
 
-        return Message(beliefs, values, {kind: slope(kind) for kind in self.terms}), corrections
+        return Message(beliefs, values, {kind: slope(kind) for kind in self.by_kind}), corrections
 
     def _decide(self, layer: Lattice, later: Array, t: Array) -> tuple[Array, Array]:
         """Each node's value, and its distribution over actions, shape (actions, nodes)."""

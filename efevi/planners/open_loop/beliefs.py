@@ -1,27 +1,30 @@
 """Predict and score many beliefs at once."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from jaxtyping import Float
 
-from efevi.graph import edges, terms
-from efevi.graph.schedule import Rule
+from efevi.graph import edges, scoring
+from efevi.graph.nodes import Novelty
+from efevi.graph.schedule import Term
 from efevi.planners.problem import Problem
 from efevi.probability import joint, logs
 from efevi.probability.joint import Axes, Block
-from efevi.probability.tables import Sparse, column_probs, pick
+from efevi.probability.tables import Sparse, column_probs, map_probs, pick
 
 Layer = list[Block]
 """Beliefs run along the last axis of each block, where vector units can use them."""
+BELIEF = "belief"
+"""The name of that axis."""
 FEW_COUPLED, SMALL_JOINT_TABLE = 128, 2**20
 """Coupled factors are predicted as one if their joint states and joint table are no larger."""
-FEW_ROWS, FEW_SPREAD = 64, 4096
-FEW_BELIEFS, FEW_ACTIONS = 16, 16
+FEW_ACTIONS = 16
 
 
 class Beliefs:
@@ -43,23 +46,26 @@ class Beliefs:
 
     @property
     def largest_local(self) -> int:
-        """The most numbers that one rule takes from a belief or makes of it."""
-        spans = [axes for rule in self.schedule.rules for axes in (rule.roots, rule.node.reads)]
+        """The most numbers that one term takes from a belief or makes of it."""
+        spans = [axes for term in self.schedule.terms for axes in (term.roots, term.node.reads)]
         return max(map(self._count, spans), default=0)
 
     @property
     def work(self) -> int:
-        """Roughly, the numbers that are computed to predict and score one belief."""
-        rules = self.schedule.rules
-        spans = [*self.moving, *(rule.roots for rule in rules)]
-        spans += [rule.node.reads for rule in rules if not rule.node.fixed]
+        """Roughly, the numbers that are computed to predict and score one belief.
+
+        Novelty is left out, since tracing may hide that its weight is 0.
+        """
+        terms = [term for term in self.schedule.terms if not isinstance(term.node, Novelty)]
+        spans = [*self.moving, *(term.roots for term in terms)]
+        spans += [term.node.reads for term in terms if not term.node.fixed]
         return max(1, sum(map(self._count, set(spans))))
 
     def start(self) -> tuple[Layer, list[Block]]:
         """The present belief as a layer of one, and the timeline of the other blocks."""
         problem = self.problem
-        root = jax.tree.map(lambda values: values[..., None], problem.blocks(self.moving))
-        return root, problem.timeline(problem.blocks(self.still))
+        root = [joint.marginal(problem.belief, group) for group in self.moving]
+        return jax.tree.map(lambda values: values[..., None], root), problem.timeline(self.still)
 
     def still_before(self, context: list[Block], t: int | Array) -> list[Block]:
         """The blocks that no action changes, as step `t` finds them."""
@@ -80,7 +86,9 @@ class Beliefs:
             values = jnp.tensordot(table, block.values, len(block.axes), precision="highest")
             return Block(block.axes, values)
 
-        return jax.tree.map(self.problem.keep_possible, [after(block) for block in parents])
+        return jax.tree.map(
+            self.problem.underflow.keep_possible, [after(block) for block in parents]
+        )
 
     def pull_back(self, slopes: Block, parents: Layer, still: list[Block]) -> Layer:
         """The transpose of `expand` for one block, with a leading axis for the actions.
@@ -114,14 +122,14 @@ class Beliefs:
         # The tables that no action selects go first, and so run once for all actions.
         order = sorted(group, key=driven.__contains__)
         steps = [driven.get(edge, self.schedule.transitions[edge]) for edge in order]
-        inputs = (*joint.union(step.inputs for step in steps), "belief")
+        inputs = joint.union(step.inputs for step in steps)
         read = [
-            Block((*block.axes, "belief"), block.values)
-            for block in terms.as_previous(parents)
+            Block((*block.axes, BELIEF), block.values)
+            for block in scoring.as_previous(parents)
             if {*block.axes} & {*inputs}
         ]
-        before = joint.marginal([*read, *still, Block(("belief",), jnp.ones(count))], inputs)
-        return joint.push_all(steps, before, (*group, "belief")).values
+        before = [*read, *still, Block((BELIEF,), jnp.ones(count))]
+        return joint.predict(steps, before, (*group, BELIEF)).values
 
     def joint_table(self, group: Axes) -> Array | None:
         """p(group | action, group before), if one matrix product is the quickest way to predict."""
@@ -141,7 +149,7 @@ class Beliefs:
 
     def score(
         self, parents: Layer, children: Layer, count: int, context: list[Block], t: Array
-    ) -> Array:
+    ) -> Float[Array, "actions parents"]:
         """The undiscounted score of each (action, parent). `t` is one step, or each parent's."""
         total = self.problem.num_actions * count
         times = jnp.tile(t, self.problem.num_actions) if t.ndim else t
@@ -149,43 +157,32 @@ class Beliefs:
         rows += map(jnp.ravel, self._on_the_way(parents, children, count, context, t))
         return logs.add_rows(jnp.stack(rows or [jnp.zeros(total)])).reshape(-1, count)
 
-    def _parts(self, rules: list[Rule], blocks: list[Block], t: Array, u: Array) -> list[Array]:
-        local = terms.Local(blocks, {edges.ACTION: u}, self.schedule.sizes)
-        return terms.parts(rules, local, self.problem.step(t))
+    def _summands(self, terms: list[Term], blocks: list[Block], t: Array, u: Array) -> list[Array]:
+        local = scoring.LocalBelief(blocks, {edges.ACTION: u}, self.schedule.sizes)
+        return scoring.summands(terms, local, self.problem.step(t))
 
     def _on_arrival(self, layer: Layer, count: int, context: list[Block], t: Array) -> list[Array]:
         """Joints are formed here, since under `vmap` they would lose their vectorised last axis."""
         now = jax.tree.map(lambda x: pick(jnp.moveaxis(x, 0, -1), jnp.atleast_1d(t), -1), context)
-        arriving, rows = [rule for rule in self.schedule.rules if rule.arrives], []
-        for roots in joint.union([[rule.roots for rule in arriving]]):
-            values = self._joint_on(roots, layer + now, count)
-            score = partial(self._parts, [rule for rule in arriving if rule.roots == roots])
+        batched = [Block((*block.axes, BELIEF), block.values) for block in layer + now]
+        batched.append(Block((BELIEF,), jnp.ones(count)))
+        arriving, rows = [term for term in self.schedule.terms if term.arrives], []
+        for roots in joint.union([[term.roots for term in arriving]]):
+            read = [block for block in batched if len(block.axes) == 1 or {*block.axes} & {*roots}]
+            values = joint.marginal(read, [*roots, BELIEF]).values
+            score = partial(self._summands, [term for term in arriving if term.roots == roots])
             each = jax.vmap(score, (-1, 0 if t.ndim else None, None))
             rows += each([Block(roots, values)], t, jnp.int32(0))
         return rows
 
-    def _joint_on(self, axes: Axes, layer: Layer, count: int) -> Array:
-        """Each belief's joint on some edges."""
-        sizes = {edge: self.schedule.sizes[edge] for edge in axes}
-        batched = [Block((*block.axes, "belief"), block.values) for block in layer]
-        read = sorted(
-            (block for block in batched if {*block.axes} & {*axes}), key=lambda b: b.values.size
-        )
-        product = jnp.ones((math.prod(sizes.values()), count))
-        # Spreading is the slow part, so the smaller blocks are first multiplied into one.
-        for blocks in filter(None, (read[:-1], read[-1:])):
-            own = [edge for edge in axes if any(edge in block.axes for block in blocks)]
-            product *= _spread(joint.marginal(blocks, [*own, "belief"]), sizes)
-        return product.reshape(*sizes.values(), count)
-
     def _on_the_way(
         self, parents: Layer, children: Layer, count: int, context: list[Block], t: Array
     ) -> list[Array]:
-        rules = [rule for rule in self.schedule.rules if not rule.arrives]
+        terms = [term for term in self.schedule.terms if not term.arrives]
 
         def score(parent: list[Block], child: list[Block], t: Array, u: Array) -> list[Array]:
             now = jax.tree.map(lambda values: pick(values, t), context)
-            return self._parts(rules, terms.as_previous(parent) + child + now, t, u)
+            return self._summands(terms, scoring.as_previous(parent) + child + now, t, u)
 
         each_parent = jax.vmap(score, (-1, -1, 0 if t.ndim else None, None), axis_size=count)
         return jax.vmap(each_parent, (None, -2, None, 0))(
@@ -193,26 +190,22 @@ class Beliefs:
         )
 
 
-def _in_stored_order(table: Array, parents: Array) -> Array:
+def _in_stored_order(
+    table: Float[Array, "after actions before"], parents: Float[Array, "before parents"]
+) -> Float[Array, "after actions parents"]:
     """Predict one factor without transposing its table, which takes longer than a single step."""
     by_action = parents[:, None, None] * jnp.eye(table.shape[1])[..., None]
     return jnp.tensordot(table.swapaxes(1, 2), by_action, 2, precision="highest")
 
 
-def _spread(block: Block, sizes: dict[str, int]) -> Array:
-    """A row of a block's beliefs for each joint state of more edges."""
-    shape, aligned = tuple(sizes.values()), block.aligned((*sizes, "belief"))
-    states, count = math.prod(shape), aligned.shape[-1]
-    rows = block.values.reshape(-1, count)
-    if len(rows) == states:
-        return rows
-    if len(rows) > FEW_ROWS or states > FEW_SPREAD or count <= FEW_BELIEFS:
-        return jnp.broadcast_to(aligned, (*shape, count)).reshape(states, count)
-    # XLA does not vectorise a reshaped broadcast, so a matrix product is quicker.
-    numbers = np.broadcast_to(np.arange(len(rows)).reshape(aligned.shape[:-1]), shape).ravel()
-    return jnp.matmul(jax.nn.one_hot(numbers, len(rows)), rows, precision="highest")
-
-
 def flatten(children: Layer) -> Layer:
     """Join the trailing axes (actions, parents), which makes children the next parents."""
     return jax.tree.map(lambda values: values.reshape(*values.shape[:-2], -1), children)
+
+
+def with_possible_moves(problem: Problem) -> Problem:
+    """The problem with `Guard.keep_possible` applied to its transitions and its belief."""
+    kept, transitions = problem.underflow.keep_possible, problem.schedule.transitions
+    moves = {edge: t.replace(table=map_probs(t.table, kept)) for edge, t in transitions.items()}
+    belief = jax.tree.map(kept, problem.belief)
+    return dataclasses.replace(problem.with_schedule(transitions=moves), belief=belief)

@@ -7,12 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Bool, Float, Int, Scalar, UInt
 
 from efevi.planners import lattice
 from efevi.planners.open_loop.beliefs import Beliefs, Layer
 from efevi.planners.problem import Problem
 from efevi.probability import logs
 from efevi.probability.joint import Block
+
+Matrix = Float[Array, "entries beliefs"]
+Children = Float[Array, "entries children"]
+"""The beliefs after each action. The action changes slowest along the columns."""
 
 SUPPORT_WEIGHT = 0.3
 """Where any risk is forbidden, how much further apart two beliefs are for each state that only
@@ -22,8 +27,8 @@ one of them holds possible. They forbid different actions, however improbable th
 class Nearest(NamedTuple):
     """For each of some beliefs, a node and the squared Hellinger distance to it, ½ Σ (√c − √b)²."""
 
-    node: Array
-    distance: Array
+    node: Int[Array, " beliefs"]
+    distance: Float[Array, " beliefs"]
 
 
 class Columns:
@@ -57,32 +62,32 @@ class Columns:
             for axes, rows in zip(self.beliefs.moving, self.split(columns), strict=True)
         ]
 
-    def block_sums(self, columns: Array) -> Array:
-        """The sum over each block's rows, shape (blocks, beliefs)."""
+    def block_sums(self, columns: Matrix) -> Float[Array, "blocks beliefs"]:
+        """The sum over each block's rows."""
         sums = [logs.add_rows(rows) for rows in self.split(columns)]
         return jnp.array(sums).reshape(len(sums), columns.shape[1])
 
-    def to_rows(self, by_block: Array) -> Array:
+    def to_rows(self, by_block: Float[Array, "blocks beliefs"]) -> Matrix:
         """Repeat each block's number on all its rows. It undoes the shape of `block_sums`."""
         pairs = zip(by_block, np.diff(self._ends, prepend=0), strict=True)
         parts = [jnp.broadcast_to(row, (size, len(row))) for row, size in pairs]
         return jnp.concatenate(parts) if parts else by_block
 
-    def normalised(self, columns: Array) -> Array:
+    def normalised(self, columns: Matrix) -> Matrix:
         """Scale each block to a sum of 1, which stops rounding from building up."""
         return columns / self.to_rows(logs.nonzero(self.block_sums(columns)))
 
-    def expand(self, parents: Array, t: Array) -> Array:
-        """The beliefs after each action. The action changes slowest along the columns."""
+    def expand(self, parents: Matrix, t: Scalar) -> Children:
+        """Predict each belief under each action."""
         count = parents.shape[1]
         if self._matrices is not None:
             pairs = zip(self._matrices, self.split(parents), strict=True)
             blocks = [_times(matrix, rows).reshape(len(rows), -1) for (matrix, _), rows in pairs]
-            return self.problem.keep_possible(jnp.concatenate(blocks))
+            return self.problem.underflow.keep_possible(jnp.concatenate(blocks))
         children = self.beliefs.expand(self.layer(parents), count, self.context, t)
         return self.stack(children, self.problem.num_actions * count)
 
-    def pull_back(self, slopes: Array, parents: Array, t: Array) -> Array:
+    def pull_back(self, slopes: Children, parents: Matrix, t: Scalar) -> Matrix:
         """Turn slopes in the beliefs that `expand` gives into slopes in their parents."""
         count = parents.shape[1]
         if self._matrices is not None:
@@ -100,20 +105,24 @@ class Columns:
         actions = self.problem.num_actions
         return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], actions, -1), self.layer(children))
 
-    def score(self, scored: Problem, parents: Array, children: Array, t: Array) -> Array:
-        """The undiscounted terms of the rules of `scored` at step `t`, shape (actions, parents)."""
+    def score(
+        self, scored: Problem, parents: Matrix, children: Children, t: Scalar
+    ) -> Float[Array, "actions beliefs"]:
+        """The undiscounted score of each arc at step `t`, under the terms of `scored`."""
         before, after = self.layer(parents), self._by_action(children)
         return Beliefs(scored).score(before, after, parents.shape[1], self.context, t)
 
-    def most_probable_states(self, columns: Array) -> Array:
+    def most_probable_states(self, columns: Matrix) -> UInt[Array, " beliefs"]:
         """A number that is the same for beliefs whose blocks all peak at the same states."""
         peaks = [lattice.best_column(rows, 0).astype(jnp.uint32) for rows in self.split(columns)]
         blank = jnp.zeros(columns.shape[1], jnp.uint32)
         return functools.reduce(lambda number, peak: lattice.mix(number) + peak, peaks, blank)
 
-    def nearest(self, columns: Array, nodes: Array, usable: Array) -> Nearest:
+    def nearest(
+        self, columns: Matrix, nodes: Float[Array, "entries nodes"], usable: Bool[Array, " nodes"]
+    ) -> Nearest:
         """The closest of the `usable` nodes to each column, by Hellinger distance."""
-        extra = SUPPORT_WEIGHT * self.problem.forbids_any_risk
+        extra = SUPPORT_WEIGHT * self.problem.underflow.forbids_any_risk
         ours, theirs = (jnp.sqrt(x) + extra * (x > 0) for x in (columns, nodes))
         ours, rows = lax.optimization_barrier((ours, theirs.T))
         # −½ |ours − theirs|², with a constant in place of the part that is the same for all nodes.

@@ -5,11 +5,12 @@ to it exactly. Any other is *merged*: linked to the nearest node, which stands i
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Bool, Float, Int
 
 from efevi.planners import lattice
 from efevi.planners.open_loop.columns import Columns
@@ -17,26 +18,26 @@ from efevi.planners.open_loop.guides import Guides, hurried
 from efevi.planners.problem import Problem
 from efevi.probability import logs
 from efevi.probability.tables import pick
-from efevi.pytree import anywhere_in_batch, unless
+from efevi.pytree import PyTree, anywhere_in_batch, zeros_if
 
 
 class Nodes(NamedTuple):
     """Beliefs as columns, with the sequences that lead to each. Unused ones have scores of −inf."""
 
-    beliefs: Array
-    log_weights: Array
+    beliefs: Float[Array, "*steps entries nodes"]
+    log_weights: Float[Array, "*steps nodes"]
     """log Σ p(π) exp(−γ G(π)) over those sequences so far, up to a constant."""
-    scores: Array
+    scores: Float[Array, "*steps nodes"]
     """−G so far of the best real one, up to a constant."""
 
 
 class Arcs(NamedTuple):
-    """Arrays of shape (steps, actions, nodes). The first step leaves only node 0."""
+    """One for each action at each node. The first step leaves only node 0."""
 
-    scores: Array
+    scores: Float[Array, "*steps actions nodes"]
     """Each arc's discounted share of −G, which is exact."""
-    goal_chances: Array
-    links: Array
+    goal_chances: Float[Array, "*steps actions nodes"]
+    links: Int[Array, "*steps actions nodes"]
     """The node of the next step that each arc leads to."""
 
 
@@ -46,8 +47,8 @@ class Lattice(NamedTuple):
     nodes: Nodes
     """Those that each step leaves."""
     arcs: Arcs
-    is_merged: Array
-    distances: Array
+    is_merged: Bool[Array, "*steps actions nodes"]
+    distances: Float[Array, "*steps actions nodes"]
     """Between the belief that each arc predicts and that of its node."""
     merged_share: Array
     """For each step, the share of the expected weight that was merged."""
@@ -91,20 +92,23 @@ def grow_exactly(columns: Columns, width: int) -> tuple[Arcs, Array, Array]:
     """
     problem = columns.problem
 
-    def one_step(beliefs: Array, is_used: Array, t: Array) -> tuple[Any, ...]:
+    def one_step(beliefs: Array, is_used: Array, t: Array) -> PyTree:
         children = lax.stop_gradient(columns.expand(beliefs, t))
         scores, goal_chances = _score(columns, beliefs, children, is_used, t)
         is_allowed = (scores + problem.log_priors[t, :, None] > -jnp.inf).reshape(-1)
         twins = _find_twins(problem, children, is_allowed, t)
         place, kept = _compact(twins.is_distinct, width)
         arcs = Arcs(scores, goal_chances, pick(place % width, twins.first).reshape(scores.shape))
-        count, doubt = twins.is_distinct.sum(), problem.may_miss_a_ban(children * is_allowed)
+        count, doubt = (
+            twins.is_distinct.sum(),
+            problem.underflow.may_miss_a_ban(children * is_allowed),
+        )
         return columns.normalised(pick(children, kept, 1)), count.astype(jnp.int32), arcs, doubt
 
-    def while_it_fits(carry: tuple[Array, Array, Array], t: Array) -> tuple[Any, Any]:
+    def while_it_fits(carry: tuple[Array, Array, Array], t: Array) -> PyTree:
         beliefs, count, fits = carry
         is_used = jnp.arange(width) < count
-        beliefs, count, *found = unless(~anywhere_in_batch(fits), one_step, beliefs, is_used, t)
+        beliefs, count, *found = zeros_if(~anywhere_in_batch(fits), one_step, beliefs, is_used, t)
         return (beliefs, count, fits & (count <= width)), found
 
     start = (jnp.tile(lax.stop_gradient(columns.start), width), jnp.int32(1), jnp.array(True))
@@ -135,7 +139,7 @@ def grow(columns: Columns, guides: Guides, width: int, rank: Ranker, may_open: A
         )
         following, links = _merge(guides.columns, candidates, width, rank, t)
         node, is_merged, distances = (part.reshape(scores.shape) for part in links[:3])
-        doubt = problem.may_miss_a_ban(children * is_open.reshape(-1))
+        doubt = problem.underflow.may_miss_a_ban(children * is_open.reshape(-1))
         arcs = Arcs(scores, goal_chances, node)
         return following, Lattice(nodes, arcs, is_merged, distances, links.merged_share, doubt)
 
@@ -150,8 +154,8 @@ def _score(
     """The `scores` and `goal_chances` of a step's arcs."""
     problem, goal = columns.problem, columns.problem.reaching_goal
     scores = jnp.where(is_open, columns.score(problem, parents, children, t), -jnp.inf)
-    goal_chances = goal.weigh(t, columns.score(goal, parents, children, t))
-    return problem.weigh(t, scores), lax.stop_gradient(goal_chances)
+    goal_chances = goal.discounted(t, columns.score(goal, parents, children, t))
+    return problem.discounted(t, scores), lax.stop_gradient(goal_chances)
 
 
 def _find_twins(problem: Problem, beliefs: Array, is_allowed: Array, t: Array) -> _Twins:
@@ -184,15 +188,17 @@ def _merge(
 
     nearest = columns.nearest(beliefs, chosen, is_used)
     node, is_merged = jnp.where(own < width, own, nearest.node), live & (own == width)
-    # A merged weight is scaled so that it promises as much at its node as it did on its own.
+    # A merged weight is scaled so that its posterior is the same at its node as on its own.
     ahead = columns.problem.gamma * value_ahead
-    promise = jnp.where(live, log_weights + ahead, -jnp.inf)
+    log_posterior = jnp.where(live, log_weights + ahead, -jnp.inf)
     following = Nodes(
         columns.normalised(chosen),
-        _shifted(logs.segment_logsumexp(promise, node, width) - pick(ahead, kept)),
+        _shifted(logs.segment_logsumexp(log_posterior, node, width) - pick(ahead, kept)),
         _shifted(jnp.where(is_used, pick(best_scores, kept), -jnp.inf)),
     )
-    return following, _Links(node, is_merged, nearest.distance, lattice.share(promise, is_merged))
+    return following, _Links(
+        node, is_merged, nearest.distance, lattice.share(log_posterior, is_merged)
+    )
 
 
 def _shifted(values: Array) -> Array:

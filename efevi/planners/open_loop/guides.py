@@ -10,15 +10,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Bool, Float, Scalar
 
 from efevi.graph import edges
+from efevi.graph.joint_tables import JointTables
 from efevi.graph.nodes import Goal
-from efevi.graph.schedule import Rule
-from efevi.graph.states import JointStates
+from efevi.graph.schedule import Term
 from efevi.planners import lattice
-from efevi.planners.chain import state_scores
-from efevi.planners.open_loop.beliefs import Beliefs
-from efevi.planners.open_loop.columns import Columns
+from efevi.planners.open_loop.beliefs import BELIEF, Beliefs
+from efevi.planners.open_loop.columns import Columns, Matrix
 from efevi.planners.problem import Problem
 from efevi.probability import joint, logs
 from efevi.probability.joint import Block
@@ -42,7 +42,7 @@ LEAST_CHANCE = 1e-20
 
 def hurried(problem: Problem, t: Array, score: Array, goal_chance: Array | float = 0) -> Array:
     """A step's score, nudged in the direction in which ties are broken."""
-    nudge = HURRY / problem.horizon
+    nudge = HURRY / problem.steps_left
     return logs.scale(1 - nudge * t, score) + nudge * goal_chance
 
 
@@ -105,15 +105,15 @@ class Guides:
             if _has_plans(self.problem, size):
                 self.alpha_vectors = self._sweep_plans(rewards)
 
-    def is_doomed(self, beliefs: Array, t: Array) -> Array:
+    def is_doomed(self, beliefs: Matrix, t: Scalar) -> Bool[Array, " beliefs"]:
         """Whether it is certain that no allowed sequence goes on from each belief."""
-        if self.values is None or not self.problem.has_bans:
+        if self.values is None or not self.problem.options.hints.has_bans:
             return jnp.zeros(beliefs.shape[1], bool)
         values = self._at(t)
         risk, hope = self._means(jnp.stack([values.doomed, values.goal_chance > 0]), beliefs, t)
         return (risk > 0) | ((hope == 0) & _predicts_exactly(self.columns.beliefs))
 
-    def informed_value(self, beliefs: Array, t: Array) -> tuple[Array, Array]:
+    def mdp_value(self, beliefs: Matrix, t: Scalar) -> tuple[Array, Array]:
         """The value if every state were known from now on, and how much of it doubt may cost.
 
         The cost is Σ b (1 − b) (value − random value): it supposes that the actions suit a state
@@ -128,66 +128,69 @@ class Guides:
         goal_term = self.problem.goal_weight * jnp.log(goal_chance + LEAST_CHANCE)
         return value + goal_term, mean_gain - self._means(gain[None], beliefs, t, power=2)[0]
 
-    def blind_value(self, beliefs: Array, t: Array) -> Array:
+    def blind_value(self, beliefs: Matrix, t: Scalar) -> Float[Array, " beliefs"]:
         """What the fixed sequence that suits a belief's most probable state earns from it."""
         if self.alpha_vectors is None:
             return jnp.zeros(beliefs.shape[1])
         blocks = self._blocks(beliefs, t)
-        probs = joint.marginal(blocks, [*self.axes, "belief"]).values.reshape(-1, beliefs.shape[1])
+        probs = joint.marginal(blocks, [*self.axes, BELIEF]).values.reshape(-1, beliefs.shape[1])
         vectors = pick(pick(self.alpha_vectors, t), lattice.best_column(probs, 0), 1)
         return logs.add_rows(probs * vectors)
 
     def _at(self, t: Array) -> _StateValues:
         return jax.tree.map(lambda part: pick(part, t), self.values)
 
-    def _blocks(self, beliefs: Array, t: Array) -> list[Block]:
+    def _blocks(self, beliefs: Matrix, t: Scalar) -> list[Block]:
         """The blocks on the guides' edges. Each has a last axis, of length 1 in the context."""
         reached = self.columns.context[len(self.columns.beliefs.still) :]
         still = [Block(block.axes, pick(block.values, t)[..., None]) for block in reached]
         blocks = []
         for block in self.columns.layer(beliefs) + still:
             if axes := [edge for edge in block.axes if edge in self.axes]:
-                batched = Block((*block.axes, "belief"), block.values)
-                blocks.append(joint.marginal([batched], [*axes, "belief"]))
+                batched = Block((*block.axes, BELIEF), block.values)
+                blocks.append(joint.marginal([batched], [*axes, BELIEF]))
         return blocks
 
     def _means(self, vectors: Array, beliefs: Array, t: Array, power: int = 1) -> Array:
         """Σ vector × belief^power, shape (vectors, beliefs), without forming any joint belief."""
-        number = {axis: place for place, axis in enumerate(("vector", *self.axes, "belief"))}
+        number = {axis: place for place, axis in enumerate(("vector", *self.axes, BELIEF))}
         shape = [self.problem.schedule.sizes[edge] for edge in self.axes]
         operands = [vectors.reshape(-1, *shape), list(range(1 + len(shape)))]
         for block in self._blocks(beliefs, t):
             operands += [block.values**power, [number[axis] for axis in block.axes]]
-        return jnp.einsum(*operands, [0, number["belief"]], precision="highest")
+        return jnp.einsum(*operands, [0, number[BELIEF]], precision="highest")
 
     def _rewards(self) -> _Rewards:
         """Every step's terms, averaged over the context."""
         problem, schedule = self.problem, self.problem.schedule
-        states = JointStates(schedule, self.axes)
-        context = problem.timeline(problem.blocks(problem.groups(schedule.context)[0]))
+        tables = JointTables(schedule, self.axes)
+        context = problem.timeline(problem.groups(schedule.context)[0])
         correlated = set(joint.union(self.columns.beliefs.moving)) - set(self.axes)
 
-        def is_sure(rule: Rule) -> bool:
+        def is_sure(term: Term) -> bool:
             """Whether a −inf at a state holds for every belief that has that state possible."""
-            read = {edges.state(edges.name(edge)) for edge in rule.roots}
-            return rule.node.fixed and not read & correlated
+            read = {edges.state(edges.name(edge)) for edge in term.roots}
+            return term.node.fixed and not read & correlated
 
-        rules = [rule for rule in schedule.rules if not isinstance(rule.node, Goal)]
-        sure = state_scores(problem, states, list(filter(is_sure, rules)), context)
-        unsure = state_scores(problem, states, [r for r in rules if not is_sure(r)], context)
+        terms = [term for term in schedule.terms if not isinstance(term.node, Goal)]
+        sure, unsure = (
+            problem.state_scores(tables, chosen, context, problem.times)
+            for chosen in (list(filter(is_sure, terms)), [t for t in terms if not is_sure(t)])
+        )
         on_action, on_state = (
             jax.vmap(lambda t, x: hurried(problem, t, x))(
                 problem.times, first + jnp.where(second > -jnp.inf, second, -PENALTY)
             )
             for first, second in zip(sure, unsure, strict=True)
         )
-        goal = problem.reaching_goal
-        chances = state_scores(goal, states, goal.schedule.rules, context)[1]
-        counts = (problem.times == problem.steps_left - 1) & bool(goal.schedule.rules)
+        chances = problem.goal_chances(tables, context, problem.times)
+        counts = (problem.times == problem.steps_left - 1) & bool(problem.goals)
         return _Rewards(on_action, on_state, jnp.where(counts[:, None], chances, 1))
 
-    def _before_moves(self, vectors: Array) -> Array:
-        """The mean of (states, vectors) over what each action leads to: (actions, states, vectors).
+    def _before_moves(
+        self, vectors: Float[Array, "states vectors"]
+    ) -> Float[Array, "actions states vectors"]:
+        """The mean of each vector over the states that each action leads to.
 
         This is the transpose of prediction, so it too goes through one factor's table at a time.
         """
@@ -235,8 +238,8 @@ class Guides:
         last = _StateValues(zeros, zeros, zeros + 1, zeros)
         return lax.scan(one_step, last, (rewards, problem.log_priors), reverse=True)[1]
 
-    def _sweep_plans(self, rewards: _Rewards) -> Array:
-        """An alpha vector for each state, shape (steps, states, state that it was chosen for).
+    def _sweep_plans(self, rewards: _Rewards) -> Float[Array, "steps states states"]:
+        """An alpha vector for each state.
 
         Entry (x, k) is what a fixed sequence, chosen for the state k, earns from the state x. It
         is a point-based backup at each certain belief, in which the goal counts as a reward.

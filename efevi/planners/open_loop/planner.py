@@ -3,13 +3,12 @@
 import dataclasses
 
 from efevi.errors import whole_number
-from efevi.planners import lattice
+from efevi.planners import gradients, lattice
 from efevi.planners.open_loop import guides, search, tree
-from efevi.planners.open_loop.beliefs import Beliefs
+from efevi.planners.open_loop.beliefs import Beliefs, with_possible_moves
 from efevi.planners.planner import Planner
-from efevi.planners.problem import Problem, Solution
-from efevi.planners.trellis import Trellis
-from efevi.wiring import Form
+from efevi.planners.problem import Problem
+from efevi.planners.solution import Report, Solution
 
 UNMERGED_LEAVES = 16
 """A whole tree is scored as it is if it has at most this many leaves per unit of width."""
@@ -40,20 +39,22 @@ class OpenLoop(Planner):
     def __post_init__(self) -> None:
         self.__dict__["width"] = whole_number("width", self.width)
 
-    def solve(self, problem: Problem, form: Form, support: int) -> Solution:
+    def solve(self, problem: Problem) -> tuple[Solution, Report]:
         beliefs, actions = Beliefs(problem), problem.num_actions
         most = self.width * max(_unmerged_leaves(beliefs), UNMERGED_WORK / beliefs.work)
         depth = tree.depth_to_pass(actions, self.width)
         if depth >= problem.horizon or tree.depth_to_pass(actions, most) > problem.horizon:
-            return self._whole_tree(Beliefs(problem.with_possible_moves()))
-        problem = lattice.guarded(problem, _NO_GRADIENT, observations=False).with_possible_moves()
+            return self._whole_tree(Beliefs(with_possible_moves(problem)))
+        problem = with_possible_moves(
+            gradients.refused(problem, problem.schedule.chain, _NO_GRADIENT)
+        )
         width = min(self.width, actions**depth)
         # Each step stores its nodes, and the narrow lattices their messages as well.
         per_step = width * (12 * actions + 3 * beliefs.size) + guides.numbers_per_step(beliefs)
         self._reserve(beliefs, 2 * width * actions, width**2 * actions + problem.horizon * per_step)
         return search.solve(problem, width)
 
-    def _whole_tree(self, beliefs: Beliefs) -> Trellis:
+    def _whole_tree(self, beliefs: Beliefs) -> tuple[Solution, Report]:
         problem, actions = beliefs.problem, beliefs.problem.num_actions
         leaves = max(BRANCH_WORK / beliefs.work, lattice.DEFAULT_WIDTH)
         depth = min(tree.depth_to_pass(actions, leaves), problem.horizon)

@@ -27,18 +27,18 @@ def survey(guides: Guides, candidates: Nodes, t: Array) -> Ranking:
     """For the first lattice, which must hold both the typical sequences and every kind of good one.
 
     A quarter of the width goes to the best of each most probable state under the blind guide, a
-    quarter to those under the informed guide less its doubt, and half to a sample by weight.
+    quarter to those under the MDP guide less its doubt, and half to a sample by weight.
     """
     beliefs, log_weights, scores = candidates
     states = _groups(guides.columns.most_probable_states(beliefs))
-    informed, doubt = guides.informed_value(beliefs, t)
-    value_ahead = informed - DOUBT * doubt
-    promise = log_weights + guides.problem.gamma * value_ahead
-    by_state = pick(logs.segment_logsumexp(promise, states, _count_groups(states)), states)
-    sampled = promise - EVENNESS * logs.finite(by_state) + _gumbel(len(scores), t)
+    mdp_value, doubt = guides.mdp_value(beliefs, t)
+    value_ahead = mdp_value - DOUBT * doubt
+    log_posterior = log_weights + guides.problem.gamma * value_ahead
+    by_state = pick(logs.segment_logsumexp(log_posterior, states, _count_groups(states)), states)
+    sampled = log_posterior - EVENNESS * logs.finite(by_state) + _gumbel(len(scores), t)
     ranks = [
         _winners_first(scores + guides.blind_value(beliefs, t), states),
-        _winners_first(scores + informed - doubt, states),
+        _winners_first(scores + mdp_value - doubt, states),
         sampled,
         sampled,
     ]
@@ -52,7 +52,7 @@ def refine(sweep: Sweep, messages: Message, number: Array, candidates: Nodes, t:
     cell, with noise as large as the differences between the leaders.
     """
     columns, (beliefs, _, scores) = sweep.columns, candidates
-    seed = number * sweep.problem.horizon + t
+    seed = number * sweep.problem.steps_left + t
     message = jax.tree.map(lambda part: pick(part, t), messages)
     ahead = sweep.value_at(message, beliefs, t)
     totals = scores + jnp.where(ahead > -jnp.inf, ahead, -PENALTY)
@@ -67,19 +67,19 @@ def refine(sweep: Sweep, messages: Message, number: Array, candidates: Nodes, t:
 
 def leading(columns: Columns, count: int, message: Message, log_weights: Array) -> Message:
     """The message on `count` of its nodes: the most probable ones, spread over the states."""
-    promise = log_weights + logs.scale(columns.problem.gamma, message.values)
+    log_posterior = log_weights + logs.scale(columns.problem.gamma, message.values)
     states = _groups(columns.most_probable_states(message.beliefs))
-    kept = lattice.top(_winners_first(promise, states), count)[1]
+    kept = lattice.top(_winners_first(log_posterior, states), count)[1]
     return jax.tree.map(lambda part: pick(part, kept, -1), uncapped(message))
 
 
-def _winners_first(merit: Array, groups: Array) -> Array:
-    """Ranks by merit, in which the best of each group comes before all the rest."""
-    number, count = jnp.arange(len(merit), dtype=jnp.int32), _count_groups(groups)
-    is_best = merit == pick(jax.ops.segment_max(merit, groups, count), groups)
-    winners = jax.ops.segment_min(jnp.where(is_best, number, len(merit)), groups, count)
+def _winners_first(value: Array, groups: Array) -> Array:
+    """Ranks by value, in which the best of each group comes before all the rest."""
+    number, count = jnp.arange(len(value), dtype=jnp.int32), _count_groups(groups)
+    is_best = value == pick(jax.ops.segment_max(value, groups, count), groups)
+    winners = jax.ops.segment_min(jnp.where(is_best, number, len(value)), groups, count)
     # No float32 has a log of RUNNERS_UP, so the two tiers cannot overlap.
-    return -jnp.log1p(logs.peak(merit) - merit) - RUNNERS_UP * (pick(winners, groups) != number)
+    return -jnp.log1p(logs.peak(value) - value) - RUNNERS_UP * (pick(winners, groups) != number)
 
 
 def _cells(beliefs: Array, seed: Array) -> Array:

@@ -7,7 +7,6 @@ sequence, each guided by the backward messages of the one before.
 Only arcs that were not merged make up a reported sequence, so that it is a real one.
 """
 
-import dataclasses
 import math
 from functools import partial
 from typing import NamedTuple
@@ -15,16 +14,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float, Int, Scalar
 
-from efevi.planners import lattice
+from efevi.planners import gradients
 from efevi.planners.methods import Method
 from efevi.planners.open_loop import forward, rankings
 from efevi.planners.open_loop.backward import Message, Sweep
+from efevi.planners.open_loop.beliefs import with_possible_moves
 from efevi.planners.open_loop.columns import Columns
 from efevi.planners.open_loop.forward import Arcs, Lattice
 from efevi.planners.open_loop.guides import Guides
-from efevi.planners.problem import Problem, Report, Solution
-from efevi.planners.trellis import Trellis, trellis_from
+from efevi.planners.problem import Problem
+from efevi.planners.solution import Report, Solution
+from efevi.planners.trellis import Layers, Prefixes, Trellis, trellis_from
 from efevi.probability import logs
 from efevi.probability.tables import pick
 from efevi.pytree import anywhere_in_batch
@@ -38,53 +40,56 @@ FEWEST_ROUNDS, MOST_ROUNDS, LEAST_GAIN = 3, 8, 2e-3
 class _Found(NamedTuple):
     """For each first action, the best real sequence found and its score, or −inf if none was."""
 
-    policies: Array
-    """Shape (actions, steps)."""
-    scores: Array
-    merits: Array
-    """Shape (entries, actions). Those from two lattices can be compared."""
+    policies: Int[Array, "actions steps"]
+    scores: Float[Array, " actions"]
+    merits: Float[Array, "entries actions"]
+    """Those from two lattices can be compared."""
 
 
-@dataclasses.dataclass
-class Searched(Solution):
-    """The exact lattice or the corrected survey, and the best sequences of all the lattices."""
-
-    problem: Problem
-    report: Report
-    width: int
-    trellis: Trellis
+class _Messages(NamedTuple):
+    trellis: tuple[Prefixes, Layers]
+    """The exact lattice, or the survey with its corrections."""
     found: _Found
+    merged: Scalar
+
+
+class Searched(Solution):
+    """The posterior of one lattice, and the best sequences of all the lattices."""
+
+    messages: _Messages
 
     def first_messages(self, gamma: Array, log_priors: Array) -> tuple[Array, Array]:
-        messages, offset = self.trellis.first_messages(gamma, log_priors)
+        trellis, found, merged = self.messages
+        messages, offset = Trellis(self.problem, trellis).first_messages(gamma, log_priors)
         # An estimate of a sum over sequences is too low if it is less than one of its terms.
         by_step = log_priors + jnp.zeros(self.problem.num_actions)
-        priors = by_step[self.problem.times, self.found.policies].sum(1)
-        least = logs.scale(gamma, self.found.scores) + priors - offset
-        is_raised = (self.report.merged > 0) & (least > messages)
-        any_found = self.found.scores.max() > -jnp.inf
+        priors = by_step[self.problem.times, found.policies].sum(1)
+        least = logs.scale(gamma, found.scores) + priors - offset
+        is_raised = (merged > 0) & (least > messages)
+        any_found = found.scores.max() > -jnp.inf
         return jnp.where(any_found, jnp.where(is_raised, least, messages), -jnp.inf), offset
 
     def first_merits(self) -> Array:
-        return self.found.merits
+        return self.messages.found.merits
 
     def sequence(self, first: Array) -> tuple[Array, Array]:
-        return pick(self.found.policies, first), pick(self.found.scores, first)
+        return pick(self.messages.found.policies, first), pick(self.messages.found.scores, first)
 
     def alternatives(self) -> tuple[Array, Array]:
         """A search gives little width to poor first actions, so each other gets one of its own."""
-        problem, actions = self.problem, self.problem.actions
-        if not problem.may_search:
-            return self.found.policies, self.found.scores
-        chosen = problem.order.first_best(self.found.merits)
+        problem, actions = with_possible_moves(self.problem), self.problem.actions
+        width = self.messages.trellis[1].scores.shape[1]
+        if not problem.options.may_search:
+            return self.messages.found.policies, self.messages.found.scores
+        chosen = problem.order.first_best(self.messages.found.merits)
 
         def search_after(first: Array) -> tuple[Array, Array]:
             def anew() -> tuple[Array, Array]:
-                other = _search(Columns(problem), self.width, actions == first).found
-                found = _better(problem, self.found, other)
+                other = _search(Columns(problem), width, actions == first).found
+                found = _better(problem, self.messages.found, other)
                 return pick(found.policies, first), pick(found.scores, first)
 
-            is_settled = (self.report.merged == 0) | (first == chosen)
+            is_settled = (self.messages.merged == 0) | (first == chosen)
             return lax.cond(is_settled, lambda: self.sequence(first), anew)
 
         return lax.map(search_after, actions)
@@ -99,7 +104,7 @@ class _Outcome(NamedTuple):
     may_miss_a_ban: Array
 
 
-def solve(problem: Problem, width: int) -> Searched:
+def solve(problem: Problem, width: int) -> tuple[Searched, Report]:
     """Keep every distinct belief if they fit the width, and otherwise search."""
     columns = Columns(problem)
     arcs, fits, may_miss_a_ban = forward.grow_exactly(columns, width)
@@ -110,21 +115,21 @@ def solve(problem: Problem, width: int) -> Searched:
         other = _search(columns, width, jnp.ones(problem.num_actions, bool))
         return jax.tree.map(partial(jnp.where, fits), outcome, other)
 
-    if problem.may_search:
+    if problem.options.may_search:
         outcome = lax.cond(anywhere_in_batch(~fits), searched, lambda: outcome)
     arcs, found, merged, may_miss_a_ban = outcome
     report = Report(
         jnp.where(merged > 0, Method.MERGED_LATTICE, Method.LATTICE),
         columns.beliefs.keeps_correlations & (merged == 0) & ~may_miss_a_ban,
         merged,
-        needs_search=None if problem.may_search else ~fits,
+        needs_search=None if problem.options.may_search else ~fits,
     )
-    return Searched(problem, report, width, _trellis(problem, arcs), found)
+    return Searched(problem, _Messages(_trellis(problem, arcs).messages, found, merged)), report
 
 
 def _search(columns: Columns, width: int, may_open: Array) -> _Outcome:
     """Survey the sequences that begin with an action in `may_open`, and refine the best."""
-    problem, guides = columns.problem, Guides(Columns(lattice.frozen(columns.problem)))
+    problem, guides = columns.problem, Guides(Columns(gradients.stopped(columns.problem)))
     wide, narrow = (math.ceil(share * width) for share in (SURVEY_SHARE, NARROW_SHARE))
     survey = forward.grow(columns, guides, wide, partial(rankings.survey, guides), may_open)
     leading = partial(rankings.leading, guides.columns, narrow)
@@ -176,7 +181,7 @@ def _refine(
 
 def _trellis(problem: Problem, arcs: Arcs) -> Trellis:
     by_node = (part.swapaxes(1, 2) for part in arcs)
-    return trellis_from(problem, Report(Method.LATTICE, False), jnp.int32(0), *by_node)
+    return trellis_from(problem, jnp.int32(0), *by_node)
 
 
 def _real_sequences(problem: Problem, grown: Lattice) -> _Found:
@@ -187,11 +192,13 @@ def _real_sequences(problem: Problem, grown: Lattice) -> _Found:
 
 def _best_sequences(problem: Problem, arcs: Arcs) -> _Found:
     trellis = _trellis(problem, arcs)
-    policies, (scores, goal_chances) = jax.vmap(trellis.path)(problem.actions)
+    policies, scores, goal_chances = jax.vmap(trellis.best_path)(problem.actions)
     priors = (problem.prior_scores + jnp.zeros(problem.num_actions))[problem.times, policies]
     gains = scores + priors
     merits = problem.order.merit(
-        gains.sum(1), goal_chances.sum(1), -jnp.sum(problem.times * logs.finite(gains), 1)
+        gains.sum(1),
+        None if goal_chances is None else goal_chances.sum(1),
+        -jnp.sum(problem.times * logs.finite(gains), 1),
     )
     return _Found(policies, jnp.where(merits[0] > -jnp.inf, scores.sum(1), -jnp.inf), merits)
 

@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from efevi.planners.methods import Method
 from efevi.planners.open_loop.beliefs import Beliefs, Layer, flatten
-from efevi.planners.problem import Report
-from efevi.planners.trellis import Openings, Trellis
+from efevi.planners.solution import Report
+from efevi.planners.trellis import Prefixes, Trellis
 from efevi.probability import logs
 from efevi.probability.joint import Block
 from efevi.probability.tables import pick
@@ -23,25 +23,22 @@ def depth_to_pass(actions: int, count: float) -> int:
     return next(d for d in itertools.count(1) if actions**d > count or actions == 1)
 
 
-def solve(beliefs: Beliefs, branch_depth: int) -> Trellis:
+def solve(beliefs: Beliefs, branch_depth: int) -> tuple[Trellis, Report]:
     """Score the whole tree, a branch at a time so that its beliefs never fill memory."""
     problem, (root, context) = beliefs.problem, beliefs.start()
     if branch_depth >= problem.horizon:
-        totals, may_miss_a_ban = _score_branch(beliefs, root, context, ())
+        prefixes, may_miss_a_ban = _score_branch(beliefs, root, context, ())
     else:
         trunks = list(_paths(problem.num_actions, problem.horizon - branch_depth)[0])
-        totals, may_miss_a_ban = lax.map(partial(_score_branch, beliefs, root, context), trunks)
+        prefixes, may_miss_a_ban = lax.map(partial(_score_branch, beliefs, root, context), trunks)
     report = Report(Method.TREE, beliefs.keeps_correlations & ~may_miss_a_ban.any())
-    return Trellis(problem, report, Openings(problem.horizon, *map(jnp.ravel, totals)), None)
+    return Trellis(problem, (jax.tree.map(jnp.ravel, prefixes), None)), report
 
 
 def _score_branch(
     beliefs: Beliefs, root: Layer, context: list[Block], trunk: Sequence[Array]
-) -> tuple[tuple[Array, Array, Array], Array]:
-    """The arrays of `Openings` for the sequences that begin with the actions of `trunk`.
-
-    Also returns whether a ban may have been missed.
-    """
+) -> tuple[Prefixes, Array]:
+    """The sequences that begin with the actions of `trunk`, and whether a ban may be missed."""
     problem, actions = beliefs.problem, beliefs.problem.num_actions
     counts = [actions ** max(t - len(trunk), 0) for t in range(problem.horizon)]
     parents, children = [root], []
@@ -56,9 +53,9 @@ def _score_branch(
 
     def by_step(scorer: Beliefs) -> tuple[Array, Array]:
         """The discounted scores of the trunk's steps, and of each (later step, sequence)."""
-        # One call scores all the levels, so that the rules are compiled once.
+        # One call scores all the levels, so that the terms are compiled once.
         scores = scorer.score(_joined(parents[:-1]), _joined(children), len(times), context, times)
-        scores = scorer.problem.weigh(times, scores)
+        scores = scorer.problem.discounted(times, scores)
         shared = jnp.array([pick(scores[:, t], action) for t, action in enumerate(trunk)])
         return shared, pick(scores.reshape(-1), arcs)
 
@@ -70,10 +67,9 @@ def _score_branch(
         problem.times[: len(trunk)] * logs.finite(shared),
         problem.times[len(trunk) :, None] * logs.finite(later),
     )
-    goal_chance = total(*by_step(Beliefs(problem.reaching_goal)))
-    return (total(shared, later), goal_chance, earliness), problem.may_miss_a_ban(
-        (parents, context)
-    )
+    goal_chances = total(*by_step(Beliefs(problem.reaching_goal))) if problem.goals else None
+    prefixes = Prefixes(total(shared, later), goal_chances, earliness)
+    return prefixes, problem.underflow.may_miss_a_ban((parents, context))
 
 
 def _paths(actions: int, depth: int) -> tuple[np.ndarray, np.ndarray]:

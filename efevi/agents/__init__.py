@@ -1,0 +1,1 @@
+"""Agents, their environments, and the loops that run one in the other."""

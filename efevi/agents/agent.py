@@ -1,0 +1,264 @@
+"""An agent as pure functions of its state: filter, plan, choose, learn."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from efevi.errors import Status, check_number, check_option, check_type, whole_number
+from efevi.graph.nodes import Node
+from efevi.inference.filtering import check_possible, filter_step, prior_belief
+from efevi.inference.learning import Learning, learn_step, learn_trial
+from efevi.model.belief import Belief, read_belief
+from efevi.model.events import (
+    MISSING,
+    Observation,
+    read_action_if_any,
+    read_observation,
+    stack_observations,
+)
+from efevi.model.model import Model
+from efevi.planners.hints import Hints
+from efevi.planners.plan import Settings, make_plan, read_names, read_nodes
+from efevi.planners.planner import Planner, check_planner
+from efevi.planners.result import Plan
+from efevi.planners.ties import Ties, check_ties
+from efevi.planners.weights import Weights, read_weights
+from efevi.probability import logs
+from efevi.pytree import Record, Result, anywhere_in_batch, is_traced, static
+
+
+class AgentState(Record):
+    """What an agent carries from step to step.
+
+    Attributes
+    ----------
+    model : Model
+        With whatever has been learned.
+    belief : Belief
+    action : int scalar
+        The action last chosen, or −1 if there is none.
+    time : int scalar
+        How many actions the trial has taken.
+    """
+
+    model: Model
+    belief: Belief
+    action: Any
+    time: Any
+
+
+class Agent(Record):
+    """An agent's settings. Its methods are pure, and work under `jit` and `vmap`.
+
+    Parameters
+    ----------
+    model : Model
+    horizon, gamma, epistemic, discount, planner, novelty, nodes, without, factorised, ties
+        As for `plan`.
+    choose : "best" or "marginal"
+        Choose a whole sequence and take its first action, or choose from q(u₁). These are pymdp's
+        ``sampling_mode="full"`` and ``"marginal"``.
+    sample : bool
+        Draw the choice rather than take the most probable one.
+    alpha : float
+        Drawing raises the probabilities to this power.
+    countdown : bool, optional
+        True plans only to the end of a trial of `horizon` steps, and False lets the horizon recede.
+        By default it recedes, unless the model has a goal. That agent counts down from `horizon`,
+        and starts anew if the trial goes on. While the goal is out of reach in the steps left, it
+        looks a whole horizon ahead.
+    learning : Learning, optional
+    steps : int, optional
+        The length of a trial, in place of `countdown`. Each plan then has `horizon` steps or
+        those that are left, whichever is fewer.
+    """
+
+    model: Model
+    horizon: int = static()
+    gamma: Any = 1.0
+    epistemic: Any = 1.0
+    discount: Any = 1.0
+    planner: Planner | None = static(default=None)
+    novelty: Any = None
+    nodes: tuple[Node, ...] = ()
+    without: tuple[str, ...] = static(default=())
+    factorised: bool = static(default=False)
+    choose: Literal["best", "marginal"] = static(default="best")
+    sample: bool = static(default=False)
+    alpha: Any = 1.0
+    countdown: bool | None = static(default=None)
+    learning: Learning | None = None
+    steps: int | None = static(default=None)
+    ties: Ties = static(default="soonest")
+    hints: Hints | None = static(default=None, repr=False)
+    """What holds at every step of a rollout, found before tracing hides it."""
+
+    def __post_init__(self) -> None:
+        check_type("model", self.model, Model, "an efevi.Model")
+        check_type("learning", self.learning, Learning | None, "an efevi.Learning() or None")
+        check_planner(self.planner)
+        self.__dict__.update(
+            horizon=whole_number("horizon", self.horizon),
+            without=read_names(self.without),
+            nodes=read_nodes(self.nodes),
+        )
+        self.weights()
+        check_number("alpha", self.alpha, 0)
+        check_option("choose", self.choose, ("best", "marginal"))
+        check_ties(self.ties)
+        if self.steps is not None:
+            self.__dict__["steps"] = whole_number("steps", self.steps)
+        if self.learning is not None and not self.learning.masks(self.model, "ABD"):
+            raise ValueError("learning needs Dirichlet counts. Give the model pA, pB or pD.")
+
+    def weights(self) -> Weights:
+        """The weights of the agent's objective, checked."""
+        novelty = 0.0 if self.novelty is None else self.novelty
+        return read_weights(self.model, self.gamma, self.discount, novelty, self.epistemic)
+
+    @property
+    def trial_steps(self) -> int | None:
+        """The length of a trial, if the agent has been told of one."""
+        return self.steps or (self.horizon if self.countdown else None)
+
+    @property
+    def _renews_deadline(self) -> bool:
+        return self.countdown is None and self.steps is None and self.model.goal is not None
+
+    def last_step_planned(self, steps: int) -> int:
+        """How far into a trial of `steps` actions the agent's plans reach, deadlines being met."""
+        if self._renews_deadline:
+            return math.ceil(steps / self.horizon) * self.horizon
+        return min(self.horizon + steps - 1, self.trial_steps or self.horizon + steps)
+
+    def reset(self, model: Model | None = None) -> AgentState:
+        """The state at the start of a trial, with a model learned earlier if there is one."""
+        model = model or self.model
+        return AgentState(model, prior_belief(model), np.int32(MISSING), np.int32(0))
+
+    def step(
+        self, state: AgentState, observation: Any, key: Array | None = None
+    ) -> tuple[AgentState, Plan]:
+        """Take in an observation and choose the next action, which the new state holds.
+
+        If no plan exists, that action is −1. `key` is needed only to sample.
+        """
+        return self.step_by(partial(self.decide, key=key), state, observation)
+
+    def observe(self, state: AgentState, observation: Any) -> AgentState:
+        """Filter and learn, without choosing. A trial's last observation needs only this."""
+        return self.step_by(lambda informed: (informed, None), state, observation)[0]
+
+    def step_by(
+        self,
+        decide: Callable[[AgentState], tuple[AgentState, Result]],
+        state: AgentState,
+        observation: Any,
+    ) -> tuple[AgentState, Result]:
+        """`step` with another function in place of `decide`. Every episode takes its steps here."""
+        check_type("state", state, AgentState, "the AgentState that reset or step returned")
+        model, structure = state.model, state.model.structure
+        seen = read_observation(structure, observation)
+        # A missing action is passed as one, so that all steps share compiled code.
+        event = (
+            read_belief(model, state.belief),
+            seen,
+            read_action_if_any(structure, state.action),
+        )
+        belief = filter_step(model, *event)
+        # As in pymdp, a plan does not yet use what its own observation has taught.
+        chosen, result = decide(AgentState(model, belief, np.int32(MISSING), state.time))
+        check_possible(
+            belief, model, *event
+        )  # Only now, so that the plan is queued without a wait.
+        if self.learning is not None and self.learning.when == "step":
+            model = learn_step(model, *event, self.learning, self.model)
+        return AgentState(model, belief, chosen.action, chosen.time), result
+
+    def decide(self, state: AgentState, key: Array | None = None) -> tuple[AgentState, Plan]:
+        """Plan from the present belief and choose an action."""
+        made = self.plan(state)
+        if not self.sample:
+            action = made.action if self.choose == "best" else made.mode
+        elif key is None:
+            raise ValueError("An agent that samples needs a key, such as jax.random.key(0).")
+        elif self.choose == "marginal":
+            action = _draw(key, made.action_probs, self.alpha)
+        else:
+            action = _draw(key, self._sharpened(state).action_probs, 1.0)
+        if is_traced(action):
+            action = jnp.where(made.status == 0, action, MISSING)
+        else:
+            action = np.int32(MISSING if made.status else np.asarray(action))
+        return AgentState(state.model, state.belief, action, state.time + 1), made
+
+    def plan(self, state: AgentState) -> Plan:
+        """The plan from a state. If none exists, its `status` says so."""
+        if (steps := self.trial_steps) is not None:
+            if not is_traced(state.time) and state.time >= steps:
+                raise ValueError(f"The trial's {steps} steps are used up. Call reset().")
+            return self._plan(state, steps - state.time)
+        if not self._renews_deadline:
+            return self._plan(state, None)
+
+        steps_left = self.horizon - state.time % self.horizon
+        made = self._plan(state, steps_left)
+        is_late = (made.status == Status.NO_PLAN) & (steps_left < self.horizon)
+        if not is_traced(is_late):
+            return self._plan(state, self.horizon) if is_late else made
+        anew = partial(self._plan, state, jnp.where(is_late, self.horizon, steps_left))
+        return lax.cond(anywhere_in_batch(is_late), anew, lambda: made)
+
+    def _plan(self, state: AgentState, steps_left: Any) -> Plan:
+        model, belief = state.model, read_belief(state.model, state.belief)
+        settings = Settings(
+            self.horizon, self.planner, self.without, self.factorised, self.ties, hints=self.hints
+        )
+        return make_plan(
+            model, belief, self.weights(), self.nodes, settings, steps_left, state.time
+        )
+
+    def _sharpened(self, state: AgentState) -> Plan:
+        """The plan whose posterior over sequences is this agent's to the power alpha."""
+        model = state.model
+        if model.action_prior is not None:
+            prior = logs.softmax(logs.scale(self.alpha, logs.log(model.action_prior)))
+            model = model.with_tables(action_prior=prior)
+        return self.replace(gamma=self.gamma * self.alpha).plan(state.replace(model=model))
+
+    def finish(self, state: AgentState, observations: Any, actions: Any) -> Model:
+        """The model after a trial, given all its observations and the actions between them."""
+        if self.learning is None:
+            return state.model
+        model, seen = state.model, stack_observations(state.model.structure, observations)
+        if not is_traced(actions):
+            actions = [read_action_if_any(model.structure, action) for action in actions]
+        actions = jnp.asarray(actions, jnp.int32)
+        if actions.ndim != 1 or len(seen.indices) - len(actions) not in (0, 1):
+            raise ValueError(
+                f"{len(seen.indices)} observations need the {len(seen.indices) - 1} joint actions "
+                f"between them, but actions has shape {actions.shape}."
+            )
+        if not is_traced((model, seen, actions)):
+            _check_trial(model, seen, actions)
+        return learn_trial(model, seen, actions, self.learning, self.model)
+
+
+def _check_trial(model: Model, seen: Observation, actions: Array) -> None:
+    """Raise at an impossible observation, for which learning would skip the whole trial."""
+    belief, before = prior_belief(model), [MISSING, *np.asarray(actions).tolist()]
+    for t, action in enumerate(before[: len(seen.indices)]):
+        event = (model, belief, jax.tree.map(itemgetter(t), seen), action)
+        check_possible(belief := filter_step(*event), *event)
+
+
+@jax.jit
+def _draw(key: Array, probs: Array, alpha: Any) -> Array:
+    return logs.draw(logs.softmax(logs.scale(alpha, logs.log(probs))), jax.random.uniform(key))

@@ -1,0 +1,148 @@
+"""Many agents over many trials, as one compiled program on all devices."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from efevi.agents.agent import Agent
+from efevi.agents.chunks import Chunks
+from efevi.agents.environment import Environment, check_environment
+from efevi.agents.program import Program, TrialHook
+from efevi.agents.table import tidy_table
+from efevi.agents.trial import read_steps, seed_words
+from efevi.errors import check_option, whole_number
+from efevi.model.belief import read_belief
+from efevi.model.model import Model
+from efevi.planners.default import default_planner
+from efevi.planners.plan import check_preference_rows, hints_for
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TRIALS_PER_CALL = 100
+PER_AGENT = ("model", "gamma", "epistemic", "discount", "novelty", "alpha", "nodes", "learning")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    """The results of `rollout`, as NumPy arrays.
+
+    Attributes
+    ----------
+    trials
+        What `record` returned, by default a `Trajectory`, with leading axes (agents, trials).
+    learned : dict
+        By name, such as ``"pA"``, each agent's tables after its last trial. Only tables that can
+        change are there, and the other entries are None.
+    """
+
+    trials: Any
+    learned: dict[str, Any]
+    model: Model
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A tidy table: one row per step, or per trial if `record` gave a dictionary."""
+        return tidy_table(self.model, self.trials)
+
+
+def rollout(
+    agent: Agent,
+    environment: Environment,
+    *,
+    steps: int | None = None,
+    trials: int = 1,
+    agents: int | None = None,
+    seed: int = 0,
+    per_agent: Mapping[str, Any] | None = None,
+    after_trial: TrialHook | None = None,
+    record: TrialHook | None = None,
+    progress: bool = True,
+) -> Rollout:
+    """Run a batch of agents, which keep what they learn from trial to trial.
+
+    Agent i's random numbers depend only on `seed`, i and the trial. So two rollouts with one seed
+    are paired, and results do not depend on the size of the batch or on the devices.
+
+    Parameters
+    ----------
+    agent : Agent
+    environment : Environment
+        Its methods must be traceable, as `Simulator`'s are.
+    steps : int, optional
+        The most actions in a trial. By default the agent's `steps`, or else its horizon.
+    trials : int
+    agents : int, optional
+        By default 1, or as many as `per_agent` describes.
+    seed : int
+    per_agent : dict, optional
+        Settings that differ between agents, by the name of an `Agent` field or
+        ``"environment"``. Each is a list with one value per agent, or is already stacked.
+    after_trial : callable, optional
+        ``after_trial(model, trajectory)`` returns the model for the next trial: a learning rule
+        of your own, for tables that have counts.
+    record : callable, optional
+        ``record(model, trajectory)``, given the model that the trial started with, returns what
+        to keep of it. Keeping little lets very many agents fit in memory.
+    progress : bool
+        Show a progress bar once a run has taken a few seconds.
+
+    Notes
+    -----
+    Both hooks are traced, and a new function object is compiled anew.
+    """
+    steps = read_steps(agent, steps)
+    trials, seed = whole_number("trials", trials), whole_number("seed", seed, 0)
+    varied = {name: _stacked(agent, name, values) for name, values in (per_agent or {}).items()}
+    agents = _count_agents(agents, varied)
+    check_environment(varied.get("model", agent.model), varied.get("environment", environment))
+    check_preference_rows(agent.model, agent.last_step_planned(steps))
+
+    length = max(n for n in range(1, TRIALS_PER_CALL + 1) if trials % n == 0)
+    program = Program(steps, length, after_trial, record)
+    shared = (_with_hints(agent, varied), environment, seed_words(seed))
+    results, learned = Chunks(program, shared, varied, agents, trials).run(progress)
+    return Rollout(results, learned, agent.model)
+
+
+def _stacked(agent: Agent, name: str, values: Any) -> Any:
+    check_option("A key of per_agent", name, (*PER_AGENT, "environment"))
+    if not isinstance(values, list) and not hasattr(values, "shape"):
+        return jax.tree.map(np.asarray, values)
+    if name != "environment":
+        for value in values if isinstance(values, list) else (values.min(0), values.max(0)):
+            agent.replace(**{name: value})  # Runs the agent's checks.
+    if isinstance(values, list):
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *values)
+    return np.asarray(values)
+
+
+def _count_agents(agents: int | None, varied: Mapping[str, Any]) -> int:
+    counts = {
+        name: {len(x) if x.ndim else 0 for x in jax.tree.leaves(v)} for name, v in varied.items()
+    }
+    if agents is not None:
+        counts["agents"] = {whole_number("agents", agents)}
+    found = set().union(*counts.values()) or {1}
+    if len(found) > 1 or 0 in found:
+        raise ValueError(f"Each setting needs one value per agent, but their lengths are {counts}.")
+    return found.pop()
+
+
+def _with_hints(agent: Agent, varied: Mapping[str, Any]) -> Agent:
+    """The agent with the hints that hold for every step, and its B in its planner's layout.
+
+    A chain that starts known and moves deterministically stays known, unless it is learned.
+    """
+    if "model" in varied:
+        return agent
+    model = agent.model
+    largest = {name: varied[name] for name in ("epistemic", "novelty") if name in varied}
+    weights = agent.replace(**jax.tree.map(lambda x: x.max(0), largest)).weights()
+    hints = hints_for(model, read_belief(model, None), weights, agent.planner)._replace(support=0)
+    if model.pB is not None or model.pD is not None:
+        return agent.replace(hints=hints._replace(is_path_certain=None))
+    planner = agent.planner or default_planner(model, hints)
+    return agent.replace(hints=hints, model=model.with_tables(B=planner.layout(model).B))

@@ -1,0 +1,136 @@
+"""What an agent acts in: the contract, and a simulator of any model."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from efevi.errors import check_type, listing
+from efevi.model import validation
+from efevi.model.inputs import to_device
+from efevi.model.model import Model
+from efevi.model.rules import state_table
+from efevi.probability import logs
+from efevi.probability.joint import Conditional
+from efevi.probability.tables import Table, as_sparse, pick
+from efevi.pytree import Record
+
+
+class Percept(NamedTuple):
+    """An environment's new state, and what comes of it. The agent sees only `observation`."""
+
+    state: Any
+    observation: Any
+    reward: Any = 0.0
+    done: Any = False
+
+
+class Environment(Record):
+    """Two pure functions of a random key. Subclasses are frozen dataclasses and pytrees."""
+
+    def reset(self, key: Array) -> Percept:
+        """Start an episode."""
+        raise NotImplementedError
+
+    def step(self, key: Array, state: Any, action: Any) -> Percept:
+        """Take a joint action."""
+        raise NotImplementedError
+
+
+class Simulator(Environment):
+    """Draws states and outcomes from a model, which need not be the agent's own.
+
+    Its state holds one index per factor, and its observation one per modality.
+
+    Parameters
+    ----------
+    model : Model
+    reward : array with one axis per factor, or a rule as in `from_rules`, optional
+        The reward for reaching each state. 0 by default.
+    terminal : bool array with one axis per factor, or a rule, optional
+        The states that end an episode.
+    """
+
+    model: Model
+    reward: Any = None
+    terminal: Any = None
+
+    def __post_init__(self) -> None:
+        check_type("model", self.model, Model, "an efevi.Model")
+        for name in ("reward", "terminal"):
+            if (given := getattr(self, name)) is not None:
+                if callable(given):
+                    given = state_table(name, given, self.model.factors)
+                table = validation.as_array(name, given)
+                validation.check_shape(
+                    name, table, self.model.factors, "It has one axis per factor."
+                )
+                self.__dict__[name] = to_device(table)
+
+    @jax.jit
+    def reset(self, key: Array) -> Percept:
+        uniforms = self._uniforms(key)
+        state = jnp.stack([logs.draw(prior, uniforms[f]) for f, prior in enumerate(self.model.D)])
+        return self._perceive(state, uniforms)._replace(reward=jnp.zeros(()))
+
+    @jax.jit
+    def step(self, key: Array, state: Array, action: Any) -> Percept:
+        model, uniforms = self.model, self._uniforms(key)
+        columns = pick(jnp.asarray(model.structure.factor_actions), action)
+        reached = [
+            _draw(table, [*(state[p] for p in model.B_dependencies[f]), columns[f]], uniforms[f])
+            for f, table in enumerate(model.B)
+        ]
+        return self._perceive(jnp.stack(reached), uniforms)
+
+    def _uniforms(self, key: Array) -> Array:
+        return jax.random.uniform(key, (len(self.model.B) + len(self.model.A),))
+
+    def _perceive(self, state: Array, uniforms: Array) -> Percept:
+        model = self.model
+        outcomes = [
+            _draw(table, [state[p] for p in model.A_dependencies[m]], uniforms[len(model.B) + m])
+            for m, table in enumerate(model.A)
+        ]
+        reward = jnp.zeros(()) if self.reward is None else self.reward[tuple(state)]
+        done = jnp.array(False) if self.terminal is None else self.terminal[tuple(state)] != 0
+        return Percept(state, jnp.stack(outcomes), reward, done)
+
+
+def check_environment(model: Model, environment: Any) -> None:
+    """Refuse an environment whose indices an agent with this model would misread."""
+    if not (hasattr(environment, "reset") and hasattr(environment, "step")):
+        raise TypeError(
+            f"environment must have reset and step methods, and {type(environment).__name__} has "
+            "not. To act in a model, pass efevi.Simulator(model)."
+        )
+    if not isinstance(environment, Simulator):
+        return
+    world = environment.model
+    if world.num_actions != model.num_actions:
+        raise ValueError(
+            f"The agent's model has {model.num_actions} joint actions, but the simulator's has "
+            f"{world.num_actions}. Give both the same, and rule some out with action_prior."
+        )
+    names = ([m.name for m in side.modalities] for side in (model, world))
+    _check_order("modalities", *names)
+    pairs = zip((model.action, *model.modalities), (world.action, *world.modalities), strict=False)
+    for ours, theirs in pairs:
+        _check_order(f"values of {ours.name!r}", ours.labels or (), theirs.labels or ())
+
+
+def _check_order(what: str, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
+    places = {label: place for place, label in enumerate(theirs)}
+    if any(places.get(label, place) != place for place, label in enumerate(ours)):
+        raise ValueError(
+            f"The agent's model lists the {what} as {listing(ours)}, but the simulator's as "
+            f"{listing(theirs)}. They are matched by position, so give both the same order."
+        )
+
+
+def _draw(table: Table, parents: list[Array], uniform: Array) -> Array:
+    known = dict(enumerate(parents))
+    column = as_sparse(Conditional(None, tuple(known), table).given(known).table)
+    return pick(column.indices, logs.draw(column.probs, uniform))

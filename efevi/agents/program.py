@@ -1,0 +1,100 @@
+"""The compiled part of a rollout: some trials of one agent."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from efevi.agents.trial import Trajectory, run_trial, trial_keys
+from efevi.errors import Status
+from efevi.model.model import Model
+from efevi.pytree import PyTree
+
+LOST = max(Status) + 1
+"""The status of a trial whose hook made a change that the next trial would not see."""
+
+TrialHook = Callable[[Model, Trajectory], PyTree]
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """The static part of a rollout."""
+
+    steps: int
+    trials: int
+    after_trial: TrialHook | None
+    record: TrialHook | None
+
+    def changing(self, model: Model) -> dict[str, PyTree]:
+        """The tables that each agent needs its own copy of: those with counts, and the counts."""
+        tables = {}
+        for name in "ABD":
+            if (counts := getattr(model, f"p{name}")) is not None:
+                pairs = zip(getattr(model, name), counts, strict=True)
+                tables[name] = tuple(None if count is None else table for table, count in pairs)
+                tables[f"p{name}"] = counts
+        return tables
+
+    def __call__(self, shared: PyTree, own: PyTree) -> tuple[PyTree, PyTree]:
+        """Some trials of one agent."""
+        (agent, environment, seed, first_trial), (number, varied, learned) = shared, own
+        varied = dict(varied)
+        environment = varied.pop("environment", environment)
+        agent = agent.replace(**varied)
+
+        def one_trial(learned: dict[str, PyTree], trial: Array) -> tuple[PyTree, PyTree]:
+            start = _with_learned(agent.model, learned)
+            keys = trial_keys(seed, number, trial, self.steps)
+            model, trajectory = run_trial(agent, environment, start, keys)
+            status = trajectory.status.max()
+            if self.after_trial is not None:
+                model = self.after_trial(_with_learned(start, self.changing(model)), trajectory)
+                status = jnp.where(
+                    _differ(model, _with_learned(start, self.changing(model))), LOST, status
+                )
+            kept = trajectory if self.record is None else self.record(start, trajectory)
+            return self.changing(model), (kept, status)
+
+        return lax.scan(one_trial, learned, first_trial + jnp.arange(self.trials))
+
+
+def _differ(first: Model, second: Model) -> PyTree:
+    if len({jax.tree.structure(first), jax.tree.structure(second)}) > 1:
+        return True
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    return jnp.any(jnp.array([jnp.any(a != b) for a, b in pairs if a is not b], bool))
+
+
+def _with_learned(model: Model, learned: Mapping[str, PyTree]) -> Model:
+    tables = {
+        name: tuple(
+            old if new is None else new
+            for old, new in zip(getattr(model, name), entries, strict=True)
+        )
+        for name, entries in learned.items()
+    }
+    return model.with_tables(**tables)
+
+
+def check_status(status: np.ndarray, first_agent: int, first_trial: int) -> None:
+    """Raise for the worst status, of shape (agents, trials), unless it only ended a trial."""
+    if status.max() == LOST:
+        raise ValueError(
+            "after_trial changed a table that has no Dirichlet counts, and only tables with counts "
+            "are kept between trials. Give the model pA, pB or pD for it."
+        )
+    if status.max() > Status.NO_PLAN:
+        agent, trial = np.argwhere(status == status.max())[0]
+        cause = (
+            "is out of range for"
+            if status.max() == Status.OUT_OF_RANGE
+            else "has probability zero under"
+        )
+        raise ValueError(
+            f"In trial {first_trial + trial}, agent {first_agent + agent} got an observation that "
+            f"{cause} its model. Give the agent's A, B and D some probability for all that the "
+            "environment can do."
+        )

@@ -1,0 +1,1 @@
+"""Beliefs and Dirichlet counts from observations."""

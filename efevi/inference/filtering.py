@@ -1,0 +1,246 @@
+"""Exact Bayesian filtering, in the log domain so that no state is lost to underflow."""
+
+from collections.abc import Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from efevi.errors import Status, check_type
+from efevi.graph.edges import ACTION
+from efevi.graph.nodes import Transition
+from efevi.model.belief import Belief, read_belief
+from efevi.model.events import INVALID, MISSING, Observation, read_action, read_observation
+from efevi.model.model import TABLES, Model, remembered
+from efevi.probability import joint, logs
+from efevi.probability.joint import Axes, Block, Conditional
+from efevi.probability.tables import Table, column_probs, likelihood, rearrange
+from efevi.pytree import is_traced, map_alike
+
+MAX_JOINT_STATES = 2**22
+"""Coupled factors with more joint states than this are filtered as separate marginals."""
+LARGE_TABLE = 2**16
+
+Action = ArrayLike | None
+"""A joint index. None and `MISSING` stand for no action."""
+
+
+def update(model: Model, belief: Any, observation: Any, action: Any = None) -> Belief:
+    """Predict through `action`, if there is one, then condition on `observation`.
+
+    Parameters
+    ----------
+    model : Model
+    belief : Belief, list of vectors, dict by factor name, or None
+        None stands for the prior D.
+    observation : list, or dict by modality name
+        For each modality an index, a label, None if it is missing, or a vector of weights w for
+        soft evidence, whose likelihood is Σ w(o) p(o | states). In traced code, −1 is missing.
+    action : int, label, or one of either per control, optional
+        The action taken since `belief`.
+
+    Returns
+    -------
+    Belief
+        The posterior, with the variational free energy of the observation.
+
+    Raises
+    ------
+    ValueError
+        If the observation has probability zero. Traced code gets `Belief.status` instead.
+    """
+    check_type("model", model, Model, "an efevi.Model")
+    belief = read_belief(model, belief)
+    seen = read_observation(model.structure, observation)
+    taken = None if action is None else read_action(model.structure, action)
+    posterior = filter_step(model, belief, seen, taken)
+    check_possible(posterior, model, belief, seen, taken)
+    return posterior
+
+
+def filter_step(model: Model, belief: Belief, seen: Observation, action: Action) -> Belief:
+    """`update` on inputs already read, without waiting for it. The action may be `MISSING`."""
+    taken = None if action is None or is_traced(action) else int(np.asarray(action))
+    log_blocks, diagnostics = _update(
+        _tables_to_filter(model, taken), belief.log_blocks, seen, action
+    )
+    exact = belief.exact and _keeps_correlations(model, *[b.axes for b in belief.log_blocks])
+    return Belief(log_blocks, diagnostics, model.structure, exact)
+
+
+def check_possible(
+    posterior: Belief, model: Model, belief: Belief, seen: Observation, action: Action
+) -> None:
+    """If a step's observation could not be, raise, and name the first modality at fault."""
+    if not posterior.is_impossible:
+        return
+
+    def fails_by(place: int) -> bool:
+        so_far = seen.where(np.arange(len(model.A)) <= place)
+        return filter_step(model, belief, so_far, action).is_impossible
+
+    place = next(filter(fails_by, range(len(model.A))))
+    modality, index = model.modalities[place], int(seen.indices[place])
+    outcome = "The soft observation" if index < 0 else f"The outcome {modality.label(index)!r}"
+    raise ValueError(
+        f"{outcome} of modality {modality.name!r} has probability zero under the belief"
+        f"{' and the modalities before it' if place else ''}. Check the observation and the "
+        "action, or give A or D some probability there. The old belief is unchanged."
+    )
+
+
+@remembered
+def _tables_to_filter(model: Model, action: int | None) -> Model:
+    """A and B alone, as each array passed costs time.
+
+    Of a large B, only a known action's column: copying it out takes longer than filtering.
+    """
+    B = [
+        table
+        if action is None or column_probs(table).size <= LARGE_TABLE or is_traced(table)
+        else _column(model, f, int(model.structure.factor_actions[action, f]))
+        for f, table in enumerate(model.B)
+    ]
+    return model.with_tables(**dict.fromkeys(TABLES) | {"A": model.A, "B": tuple(B)})
+
+
+@remembered
+def _column(model: Model, factor: int, column: int) -> Table:
+    with jax.ensure_compile_time_eval():
+        return rearrange(model.B[factor], itemgetter((..., slice(column, column + 1))))
+
+
+def _links(model: Model) -> list[Axes]:
+    return [*model.structure.dynamic_links, *model.A_dependencies]
+
+
+def belief_groups(model: Model) -> tuple[Axes, ...]:
+    """The factors that are filtered jointly."""
+    sizes = {place: factor.size for place, factor in enumerate(model.factors)}
+    return joint.fitting_groups(sizes, _links(model), MAX_JOINT_STATES)
+
+
+@remembered
+def _keeps_correlations(model: Model, *blocks: Axes) -> bool:
+    return joint.within_groups([*_links(model), *blocks], belief_groups(model))
+
+
+def prior_belief(model: Model) -> Belief:
+    """D, laid out as every later belief is."""
+    prior = read_belief(model, None)
+    log_blocks = _regrouped(belief_groups(model), prior.log_blocks)
+    return Belief(log_blocks, prior.diagnostics, model.structure, _keeps_correlations(model))
+
+
+@partial(jax.jit, static_argnums=0)
+def _regrouped(groups: tuple[Axes, ...], log_blocks: tuple[Block, ...]) -> tuple[Block, ...]:
+    return tuple(joint.marginal(log_blocks, group, in_logs=True) for group in groups)
+
+
+@jax.jit
+def _update(
+    model: Model, before: tuple[Block, ...], seen: Observation, action: Action
+) -> tuple[tuple[Block, ...], Array]:
+    """log q(x') = log p(y | x') + log Σ_x p(x' | x, u) q(x) − log p(y), and its diagnostics."""
+    groups = belief_groups(model)
+    prior = [joint.marginal(before, group, in_logs=True).values for group in groups]
+    out_of_range = jnp.any(seen.indices == INVALID)
+    if action is not None:
+        prior = _predict(model, list(map(Block, groups, prior)), action)
+        out_of_range |= (action < MISSING) | (action >= model.num_actions)
+
+    within, across = _messages(model, seen, groups)
+    posterior, by_group = zip(*map_alike(_condition, prior, within), strict=True)
+    evidence = sum(by_group)
+    for message in across:
+        posterior, more = _condition_across(list(map(Block, groups, posterior)), message)
+        evidence += more
+    failed = evidence == -jnp.inf
+
+    def settle(predicted: Array, conditioned: Array, message: Array) -> tuple[Array, Array]:
+        kept = jnp.where(failed, predicted, conditioned)
+        return kept, logs.expect(jnp.exp(kept), message)
+
+    values, accuracies = zip(*map_alike(settle, prior, posterior, within), strict=True)
+    blocks = list(map(Block, groups, values))
+    accuracy = sum(accuracies) + sum(
+        logs.expect(jnp.exp(joint.marginal(blocks, m.axes, in_logs=True).values), m.values)
+        for m in across
+    )
+    status = jnp.where(failed, Status.IMPOSSIBLE_OBSERVATION, Status.OK)
+    status = jnp.where(out_of_range, Status.OUT_OF_RANGE, status)
+    return tuple(blocks), jnp.array([0 - evidence, 0 - accuracy, status], float)
+
+
+def _predict(model: Model, blocks: Sequence[Block], action: Array) -> list[Array]:
+    """Each block's values one step on, unless the action is missing."""
+
+    def inputs_of(group: Axes) -> tuple[list[Transition], Block]:
+        # Parents are numbered from 0 and outputs from −1, so that groups of one shape look alike.
+        parents = joint.union(model.B_dependencies[f] for f in group)
+        steps = [
+            Transition(
+                ~place,
+                (*map(parents.index, model.B_dependencies[f]), ACTION),
+                model.B[f],
+                model.structure.factor_actions[:, f],
+            )
+            for place, f in enumerate(group)
+        ]
+        before = joint.marginal(blocks, parents, in_logs=True)
+        return steps, before.replace(axes=tuple(range(len(parents))))
+
+    def move(inputs: tuple[list[Transition], Block], unmoved: Array) -> Array:
+        steps = [step.given({ACTION: action}) for step in inputs[0]]
+        after = joint.predict(steps, inputs[1:], [step.output for step in steps], in_logs=True)
+        return jnp.where(action >= 0, after.values, unmoved)
+
+    return map_alike(move, [inputs_of(b.axes) for b in blocks], [b.values for b in blocks])
+
+
+def _messages(
+    model: Model, seen: Observation, groups: Sequence[Axes]
+) -> tuple[list[Array], list[Block]]:
+    """The log-likelihood on each group, and those that read more than one."""
+    soft = seen.evidence or [None] * len(model.A)
+    values = map_alike(_log_likelihood, model.A, jnp.unstack(seen.indices), soft)
+    within = {group: jnp.zeros([model.factors[f].size for f in group]) for group in groups}
+    across = []
+    for message in map(Block, model.A_dependencies, values):
+        home = next((group for group in groups if {*message.axes} <= {*group}), None)
+        if home is None:
+            across.append(message)
+        else:
+            within[home] += message.aligned(home)
+    return list(within.values()), across
+
+
+def _log_likelihood(table: Table, index: Array, weights: Array | None) -> Array:
+    if weights is None:
+        return logs.log(jnp.where(index >= 0, likelihood(table, index), 1))
+    sensor = Conditional("outcome", tuple(range(table.ndim - 1)), table)
+    return logs.log(joint.pull(sensor, Block(("outcome",), jnp.asarray(weights, float))).values)
+
+
+def _condition(prior: Array, message: Array) -> tuple[Array, Array]:
+    """The log posterior and the log evidence."""
+    log_evidence = logs.logsumexp(prior + message)
+    return prior + message - logs.finite(log_evidence), log_evidence
+
+
+def _condition_across(blocks: Sequence[Block], message: Block) -> tuple[tuple[Array, ...], Array]:
+    """Multiply in a likelihood that spans blocks. Each sees it averaged over the others."""
+    conditioned = [block.values for block in blocks]
+    for place, block in enumerate(blocks):
+        if own := tuple(f for f in message.axes if f in block.axes):
+            outside = tuple(f for f in message.axes if f not in own)
+            others = joint.marginal(blocks, outside, in_logs=True).aligned(message.axes)
+            summed = tuple(map(message.axes.index, outside))
+            averaged = Block(own, logs.logsumexp(message.values + others, summed))
+            conditioned[place], evidence = _condition(block.values, averaged.aligned(block.axes))
+    return tuple(conditioned), evidence

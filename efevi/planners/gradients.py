@@ -1,0 +1,66 @@
+"""Stop or refuse the gradients that a lattice of beliefs would get wrong."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import jax
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from efevi.graph.schedule import Term
+from efevi.planners.problem import Problem
+from efevi.pytree import PyTree, Result
+
+
+def refused(problem: Problem, merged: Iterable[str], reason: str) -> Problem:
+    """Refuse gradients in what shapes the beliefs on the `merged` state edges.
+
+    Equal beliefs share a node, but they need not have equal derivatives.
+    """
+
+    def guard(part: Result, axes: Iterable[str]) -> Result:
+        return _without_gradient(part, reason) if {*merged} & {*axes} else part
+
+    schedule = problem.schedule
+    problem = problem.with_schedule(
+        transitions={
+            edge: table.replace(table=guard(table.table, [edge]))
+            for edge, table in schedule.transitions.items()
+        },
+        observations=tuple(
+            table.replace(table=guard(table.table, table.inputs)) for table in schedule.observations
+        ),
+    )
+    return dataclasses.replace(problem, belief=[guard(b, b.axes) for b in problem.belief])
+
+
+def stopped(problem: Problem) -> Problem:
+    """The problem without gradients, for work that only chooses which beliefs to keep."""
+    schedule = problem.schedule
+    problem = problem.with_schedule(
+        terms=tuple(Term(*_stop((term.node, term.via))) for term in schedule.terms),
+        transitions={edge: _stop(table) for edge, table in schedule.transitions.items()},
+        observations=_stop(schedule.observations),
+        log_action_prior=_stop(schedule.log_action_prior),
+    )
+    belief, gamma, discount = _stop((problem.belief, problem.gamma, problem.discount))
+    return dataclasses.replace(problem, belief=belief, gamma=gamma, discount=discount)
+
+
+def _stop(tree: Result) -> Result:
+    """Arrays on the host stay there."""
+    return jax.tree.map(lambda x: lax.stop_gradient(x) if isinstance(x, jax.Array) else x, tree)
+
+
+def _without_gradient(tree: Result, reason: str) -> Result:
+    @jax.custom_jvp
+    def guard(values: PyTree) -> PyTree:
+        return values
+
+    def refuse(primals: PyTree, tangents: PyTree) -> PyTree:
+        if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents)):
+            raise ValueError(reason)
+        return primals[0], tangents[0]
+
+    guard.defjvp(refuse, symbolic_zeros=True)
+    return guard(tree)

@@ -1,0 +1,155 @@
+"""The compiled functions behind a plan: a summary for every call, and details on demand."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from efevi.errors import Status
+from efevi.graph import edges
+from efevi.graph.nodes import Potential
+from efevi.planners import default
+from efevi.planners.problem import Inputs, Options, Problem, problem_of
+from efevi.planners.reach import uncut
+from efevi.planners.solution import Solution
+from efevi.probability import joint, logs
+from efevi.pytree import PyTree, Record, Result, anywhere_in_batch, static, zeros_if
+
+DIAGNOSTICS = ("status", "mode", "method", "exact", "merged", "iterations", "residual", "converged")
+"""The first entries of `Summary.diagnostics`. The free energy of each iteration follows."""
+
+
+class Summary(NamedTuple):
+    """What every call computes. The diagnostics share one array, which makes the call faster."""
+
+    action_probs: Float[Array, "*batch actions"]
+    policy: Int[Array, "*batch steps"]
+    action: Int[Array, "*batch"]
+    efe: Float[Array, "*batch"]
+    diagnostics: Float[Array, "*batch diagnostics"]
+
+
+class Stored(Record):
+    """A solution without its problem, which is all that needs to leave compiled code."""
+
+    kind: type[Solution] = static()
+    messages: PyTree
+
+
+class Alternatives(NamedTuple):
+    """The best plan that starts with each action. Axis 0 is that action.
+
+    Attributes
+    ----------
+    policy : int array, shape (actions, horizon)
+    efe : array, shape (actions,)
+    terms : dict of arrays, shape (actions, horizon)
+        Each node's share of G at each step, by name. Empty for `ClosedLoop`.
+    """
+
+    policy: Array
+    efe: Array
+    terms: dict[str, Array]
+
+
+@partial(jax.jit, static_argnums=0)
+def summarise(options: Options, inputs: Inputs) -> tuple[Summary, Stored | None, Array | None]:
+    """Solve a question. Returns its summary, its solution and `Report.needs_search`."""
+    if options.decides_later:
+        return _by_either_planner(lambda *asked: summarise(*asked)[0], options, inputs), None, None
+    problem = problem_of(options, inputs)
+    solution, report = options.planner.solve(problem)
+    log_weights, free_energy = solution.posterior()
+    action_probs, merits = logs.softmax(log_weights), solution.first_merits()
+    policy, score = solution.sequence(problem.order.first_best(merits))
+    status = jnp.where(action_probs.sum() > 0, Status.OK, Status.NO_PLAN)
+    if rows := inputs.model.preference_rows:
+        status = jnp.where(problem.time + problem.steps_left > rows, Status.OUT_OF_RANGE, status)
+    found = {"status": status, "mode": problem.order.mode(action_probs, merits), **report._asdict()}
+    energies = free_energy[None] if report.free_energy is None else report.free_energy
+    diagnostics = jnp.append(jnp.array([found[name] for name in DIAGNOSTICS], float), energies)
+    summary = Summary(
+        action_probs, _until_the_end(problem, policy), policy[0], 0 - score, diagnostics
+    )
+    return summary, Stored(type(solution), solution.messages), report.needs_search
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def detail(
+    question: Callable[..., Result],
+    batch_axes: int,
+    options: Options,
+    inputs: Inputs,
+    stored: Stored | None,
+    policy: Array,
+) -> Result:
+    """Ask one of the questions below, over any leading axes that `vmap` gave the plan."""
+    if batch_axes:
+        return jax.vmap(partial(detail, question, batch_axes - 1, options))(inputs, stored, policy)
+    if options.decides_later:
+        return _by_either_planner(
+            lambda *asked: detail(question, 0, *asked, None, policy), options, inputs
+        )
+    stored = stored or summarise(options, inputs)[1]
+    return question(
+        stored.kind.restore(problem_of(options, inputs), stored.messages), inputs, policy
+    )
+
+
+def _by_either_planner(
+    ask: Callable[[Options, Inputs], Result], options: Options, inputs: Inputs
+) -> Result:
+    """Run `VMP` if the path turns out to be certain, and else the planner of `options`."""
+    options = options._replace(decides_later=False)
+    is_certain, *as_certain = default.as_if_certain(options, inputs)
+    exact = zeros_if(~anywhere_in_batch(is_certain), lambda: ask(*as_certain))
+    other = zeros_if(~anywhere_in_batch(~is_certain), lambda: ask(options, inputs))
+    return jax.tree.map(partial(jnp.where, is_certain), exact, other)
+
+
+def _until_the_end(problem: Problem, policy: Array) -> Array:
+    return jnp.where(problem.times < problem.steps_left, policy, -1)
+
+
+def action_marginals(solution: Solution, inputs: Inputs, policy: Array) -> Array:
+    return jnp.where(policy[:, None] >= 0, solution.action_marginals(), 0)
+
+
+def mean_efe(solution: Solution, inputs: Inputs, policy: Array) -> Array:
+    return solution.mean_efe()
+
+
+def contingent(solution: Solution, inputs: Inputs, policy: Array) -> dict[str, PyTree]:
+    """The contingent plan, with states and outcomes as the whole model numbers them."""
+    parts, model = solution.contingent(), inputs.model
+    states, outcomes = inputs.reach or ((None,) * len(model.B), (None,) * len(model.A))
+    return parts | {
+        "states": uncut(parts["states"], model.factors, states),
+        "outcomes": jnp.stack(uncut(parts["outcomes"], model.modalities, outcomes), 1),
+    }
+
+
+def terms(solution: Solution, inputs: Inputs, policy: Array) -> dict[str, Array]:
+    if solution.problem.options.planner.is_contingent:
+        return {}
+    return {name: 0 - score for name, score in solution.problem.term_scores(policy).items()}
+
+
+def alternatives(solution: Solution, inputs: Inputs, policy: Array) -> Alternatives:
+    policies, scores = solution.alternatives()
+    policies = _until_the_end(solution.problem, policies)
+    return Alternatives(policies, 0 - scores, jax.vmap(partial(terms, solution, inputs))(policies))
+
+
+def states(solution: Solution, inputs: Inputs, policy: Array) -> list[Array]:
+    """A node on each factor keeps it in the schedule, and the model is left uncut."""
+    names = [edges.state(factor.name) for factor in inputs.model.factors]
+    readers = tuple(Potential(0.0, reads=(edge,), name=edge) for edge in names)
+    whole = problem_of(solution.problem.options, inputs._replace(nodes=readers, reach=None))
+    return jax.vmap(lambda blocks: [joint.marginal(blocks, [edge]).values for edge in names])(
+        whole.along(policy)
+    )
