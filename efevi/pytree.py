@@ -8,8 +8,7 @@ from typing import Any, Self, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
+from jaxtyping import Array, ArrayLike
 
 PyTree = Any
 """Arrays in any nesting of tuples, lists, dictionaries and records."""

@@ -11,7 +11,7 @@ def line(
     size: int, slip: float, steps: Collection[int] = (-1, 1), wraps: bool = False
 ) -> np.ndarray:
     """One action for each of `steps` along a line or a ring. A move that fails stays put."""
-    reached, cells = np.arange(size)[:, None] + list(steps), np.eye(size)
+    reached, cells = np.arange(size)[:, None] + np.array(steps, int), np.eye(size)
     reached = reached % size if wraps else reached.clip(0, size - 1)
     return (1 - slip) * cells[:, reached] + slip * cells[..., None]
 
@@ -49,5 +49,5 @@ def blurred(size: int, noise: float) -> np.ndarray:
     return (1 - noise) * np.eye(size) + noise / size
 
 
-def one_hot(size: int, *places: int) -> np.ndarray:
-    return np.isin(np.arange(size), places).astype(float)
+def one_hot(size: int, *places: int | np.integer) -> np.ndarray:
+    return np.isin(np.arange(size), np.array(places)).astype(float)

@@ -1,6 +1,7 @@
 """Call one compiled chunk of a rollout over and over, which bounds memory and shows progress."""
 
 import math
+import weakref
 from functools import partial
 
 import jax
@@ -14,6 +15,7 @@ from efevi.pytree import PyTree
 AGENTS_PER_DEVICE = 1024
 CHUNK_MEMORY = 2**30
 """The working memory that the agents on one device aim to share."""
+_WORKING_MEMORY: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 class Chunks:
@@ -39,9 +41,9 @@ class Chunks:
         numbers = np.minimum(np.arange(first, first + self.size, dtype=np.int32), self.agents - 1)
         return numbers, *jax.tree.map(lambda x: np.asarray(x)[numbers], (self.varied, self.start))
 
-    def _allocate(self, footprint: devices.Footprint) -> tuple[PyTree, PyTree]:
+    def _allocate(self, traced: jax.stages.Traced) -> tuple[PyTree, PyTree]:
         """Room for what is kept and what is learned, whose shapes tracing gives at no cost."""
-        learned, (kept, _) = footprint.results
+        learned, (kept, _) = traced.out_info
         per_agent = self.trials * _bytes(kept, 2) + _bytes(learned, 1)
         check_memory(
             f"The results of {self.agents:,} agents over {self.trials:,} trials",
@@ -60,9 +62,9 @@ class Chunks:
         """What each trial kept, and what each agent learned."""
         from tqdm import tqdm
 
-        footprint = devices.footprint(self.program, (*self.shared, np.int32(0)), self._rows(0))
-        results, final = self._allocate(footprint)
-        self._fit_in_memory(footprint.working_memory)
+        traced = devices.trace(self.program, (*self.shared, np.int32(0)), self._rows(0))
+        results, final = self._allocate(traced)
+        self._fit_in_memory(_working_memory(traced))
         total, quiet = self.agents * self.trials, None if progress else True
         with tqdm(total=total, unit="trial", delay=3, leave=False, disable=quiet) as bar:
             for first in range(0, self.agents, self.size):
@@ -78,6 +80,14 @@ class Chunks:
                     bar.update(min(self.size, self.agents - first) * self.program.trials)
                 jax.tree.map(partial(_store, agents), final, learned)
         return results, final
+
+
+def _working_memory(traced: jax.stages.Traced) -> int:
+    """In bytes, on each device. Asking JAX again would take longer than a small rollout."""
+    if traced.jaxpr not in _WORKING_MEMORY:
+        analysis: PyTree = traced.lower().compile().memory_analysis()
+        _WORKING_MEMORY[traced.jaxpr] = analysis.temp_size_in_bytes
+    return _WORKING_MEMORY[traced.jaxpr]
 
 
 def _bytes(tree: PyTree, leading_axes: int) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.stages import Traced
 
 from efevi.pytree import PyTree
 
@@ -21,34 +22,9 @@ def map_rows(function: Callable[[PyTree, PyTree], PyTree], shared: PyTree, rows:
     return jax.tree.map(np.asarray, _mapped(function, *_placed(shared, rows)))
 
 
-class Footprint:
-    """What a call of `map_rows` would take. The call itself reuses this trace and compilation."""
-
-    def __init__(
-        self, function: Callable[[PyTree, PyTree], PyTree], shared: PyTree, rows: PyTree
-    ) -> None:
-        self._traced = _mapped.trace(function, *_placed(shared, rows))
-        self.results = self._traced.out_info
-
-    @functools.cached_property
-    def working_memory(self) -> int:
-        """In bytes, on each device."""
-        analysis: PyTree = self._traced.lower().compile().memory_analysis()
-        return analysis.temp_size_in_bytes
-
-
-_footprints: dict[PyTree, Footprint] = {}
-
-
-def footprint(
-    function: Callable[[PyTree, PyTree], PyTree], shared: PyTree, rows: PyTree
-) -> Footprint:
-    """Remembered by shapes and types, since asking JAX again takes longer than a small rollout."""
-    leaves, layout = jax.tree.flatten((shared, rows))
-    key = (function, layout, jax.enable_x64.value, *map(jax.typeof, leaves))
-    if key not in _footprints:
-        _footprints[key] = Footprint(function, shared, rows)
-    return _footprints[key]
+def trace(function: Callable[[PyTree, PyTree], PyTree], shared: PyTree, rows: PyTree) -> Traced:
+    """What a call of `map_rows` would run. The call itself reuses this trace and compilation."""
+    return _mapped.trace(function, *_placed(shared, rows))
 
 
 def _placed(shared: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:

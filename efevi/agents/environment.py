@@ -13,8 +13,7 @@ from efevi.model.inputs import to_device
 from efevi.model.model import Model
 from efevi.model.rules import state_table
 from efevi.probability import logs
-from efevi.probability.joint import Conditional
-from efevi.probability.tables import Table, as_sparse, pick
+from efevi.probability.tables import Table, as_sparse, pick, rearrange
 from efevi.pytree import Record
 
 
@@ -131,6 +130,5 @@ def _check_order(what: str, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
 
 
 def _draw(table: Table, parents: list[Array], uniform: Array) -> Array:
-    known = dict(enumerate(parents))
-    column = as_sparse(Conditional(None, tuple(known), table).given(known).table)
+    column = as_sparse(rearrange(table, lambda part: part[:, *parents]))
     return pick(column.indices, logs.draw(column.probs, uniform))

@@ -58,7 +58,7 @@ class Trajectory(NamedTuple):
 class _Decision(NamedTuple):
     """The fields of a `Trajectory` that come from a plan."""
 
-    action: ArrayLike
+    action: Array | int
     action_probs: ArrayLike
     efe: ArrayLike
     exact: ArrayLike

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float, Scalar
+from jaxtyping import Array, Float, Scalar
 
 from efevi.graph import edges, scoring
 from efevi.graph.nodes import Step

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Scalar
+from jaxtyping import Array, Scalar
 
 from efevi.graph import edges
 from efevi.graph.nodes import Node, Step

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Float, Scalar
+from jax import lax
+from jaxtyping import Array, Float, Scalar
 
 from efevi.probability import logs
 from efevi.pytree import PyTree
@@ -31,7 +31,7 @@ def backward(
     have time on axis 0.
     """
 
-    def one_step(ahead: Array, step: PyTree) -> tuple[Array, tuple[Array, Array]]:
+    def one_step(ahead: Array, step: PyTree) -> tuple[Array, PyTree]:
         message = logs.logsumexp(action_values(ahead, step), -1)
         shift = logs.peak(message)
         return message - shift, (ahead, shift)

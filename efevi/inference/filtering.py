@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
+from jaxtyping import Array
 
 from efevi.errors import Status, check_type
 from efevi.graph.edges import ACTION
@@ -26,7 +25,7 @@ MAX_JOINT_STATES = 2**22
 """Coupled factors with more joint states than this are filtered as separate marginals."""
 LARGE_TABLE = 2**16
 
-Action = ArrayLike | None
+Action = Array | int | None
 """A joint index. None and `MISSING` stand for no action."""
 
 
@@ -151,7 +150,7 @@ def _update(
     prior = [joint.marginal(before, group, in_logs=True).values for group in groups]
     out_of_range = jnp.any(seen.indices == INVALID)
     if action is not None:
-        prior = _predict(model, list(map(Block, groups, prior)), action)
+        prior = _predict(model, list(map(Block, groups, prior)), jnp.asarray(action))
         out_of_range |= (action < MISSING) | (action >= model.num_actions)
 
     within, across = _messages(model, seen, groups)

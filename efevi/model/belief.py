@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
+from jaxtyping import Array, ArrayLike
 
 from efevi.errors import Status, check_memory
 from efevi.model.inputs import per_variable, read_distribution, to_device
@@ -21,7 +20,6 @@ from efevi.probability.joint import Axes, Block, marginal
 from efevi.pytree import Record, is_traced, static, visible
 
 DIAGNOSTICS = ("free_energy", "inaccuracy", "status")
-_IMPOSSIBLE = int(Status.IMPOSSIBLE_OBSERVATION)
 
 
 class Belief(Record):
@@ -70,8 +68,10 @@ class Belief(Record):
     @property
     def is_impossible(self) -> bool:
         """Whether the host can see that the observation had probability zero."""
-        numbers = self._numbers
-        return isinstance(numbers, np.ndarray) and numbers[2] == _IMPOSSIBLE
+        return (
+            isinstance(self._numbers, np.ndarray)
+            and int(self._numbers[2]) == Status.IMPOSSIBLE_OBSERVATION
+        )
 
     @cached_property
     def possible_states(self) -> dict[int, np.ndarray]:

@@ -60,11 +60,11 @@ class Model:
 
     A: tuple[Table, ...]
     B: tuple[Table, ...]
-    C: tuple[Array | None, ...] | None
+    C: tuple[Any, ...] | None
     D: tuple[Array, ...]
-    pA: tuple[Array | None, ...] | None
-    pB: tuple[Array | None, ...] | None
-    pD: tuple[Array | None, ...] | None
+    pA: tuple[Any, ...] | None
+    pB: tuple[Any, ...] | None
+    pD: tuple[Any, ...] | None
     goal: Array | None
     action_prior: Array | None
     action_mask: Array | None

@@ -98,7 +98,7 @@ def position(named: Sequence[Variable], key: Any, kind: str) -> int:
     raise ValueError(f"There is no {kind} {key!r}. The model has {listing(names)}.")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Structure:
     """The static part of a model. Models with equal structures share compiled code."""
 
@@ -112,18 +112,11 @@ class Structure:
     mask_dependencies: tuple[int, ...]
 
     @cached_property
-    def _key(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
-
-    @cached_property
     def _hash(self) -> int:
-        return hash(self._key)
+        return hash(tuple(getattr(self, field.name) for field in dataclasses.fields(self)))
 
     def __hash__(self) -> int:
         return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Structure) and self._key == other._key)
 
     @cached_property
     def num_actions(self) -> int:

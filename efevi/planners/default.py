@@ -23,7 +23,9 @@ MAX_HIDDEN_ARCS = 2**24
 
 
 def default_planner(model: Model, hints: Hints) -> Planner:
-    is_exact = hints.is_path_certain and _chain_states(model) <= _most_states(model)
+    is_exact = hints.is_path_certain and (
+        len(model.structure.chain) == 1 or _chain_states(model) <= MAX_CHAIN
+    )
     return IF_CERTAIN if is_exact or default_form(model) == "state" else OTHERWISE
 
 
@@ -53,7 +55,3 @@ def as_if_certain(options: Options, inputs: Inputs) -> tuple[Array, Options, Inp
 
 def _chain_states(model: Model) -> int:
     return math.prod(model.factors[f].size for f in model.structure.chain)
-
-
-def _most_states(model: Model) -> int:
-    return max([MAX_CHAIN, *(model.factors[f].size for f in model.structure.chain)])

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jaxtyping import Bool, Float, Int, UInt
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, UInt
 
-from efevi.probability import logs
 from efevi.probability.tables import pick
 
 DEFAULT_WIDTH = 256
@@ -112,8 +111,3 @@ def top(
     rank = lax.stop_gradient(rank).astype(jnp.float32)
     # Without the barrier, later slices can turn XLA's fast top-k into a full sort.
     return lax.optimization_barrier(lax.top_k(rank, count))
-
-
-def share(log_weights: Array, chosen: Array) -> Array:
-    """The share of the total weight that the chosen entries hold."""
-    return jnp.sum(jnp.where(chosen, logs.softmax(lax.stop_gradient(log_weights)), 0))

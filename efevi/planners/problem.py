@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 import networkx as nx
-from jax import Array, lax
-from jax.typing import ArrayLike
-from jaxtyping import Float, Int, Scalar
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, Scalar
 
 from efevi.errors import check_memory
 from efevi.graph import edges, scoring

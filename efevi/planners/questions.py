@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from efevi.errors import Status
 from efevi.graph import edges
@@ -105,8 +104,8 @@ def _by_either_planner(
 ) -> Result:
     """Run `VMP` if the path turns out to be certain, and else the planner of `options`."""
     options = options._replace(decides_later=False)
-    is_certain, *as_certain = default.as_if_certain(options, inputs)
-    exact = zeros_if(~anywhere_in_batch(is_certain), lambda: ask(*as_certain))
+    is_certain, vmp_options, vmp_inputs = default.as_if_certain(options, inputs)
+    exact = zeros_if(~anywhere_in_batch(is_certain), lambda: ask(vmp_options, vmp_inputs))
     other = zeros_if(~anywhere_in_batch(~is_certain), lambda: ask(options, inputs))
     return jax.tree.map(partial(jnp.where, is_certain), exact, other)
 

@@ -15,9 +15,8 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.typing import ArrayLike
-from jaxtyping import Float, Int, Scalar
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, Scalar
 
 from efevi.errors import check_option
 from efevi.probability import logs

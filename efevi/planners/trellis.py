@@ -10,8 +10,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jaxtyping import Float, Int, Scalar
+from jax import lax
+from jaxtyping import Array, Float, Int, Scalar
 
 from efevi.graph import sweep
 from efevi.planners.problem import Problem
@@ -78,7 +78,7 @@ class Trellis(Solution):
         actions = prefix // count ** np.arange(self.depth, dtype=np.int32)[::-1] % count
         heads = jax.tree.map(lambda part: pick(part, prefix)[None], self.prefixes[:2])
         if layers is None:
-            return actions, *heads
+            return actions, heads[0], heads[1]
 
         def follow(node: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
             t, ahead = step
@@ -91,8 +91,8 @@ class Trellis(Solution):
             return jnp.concatenate([head, jax.vmap(pick)(table.reshape(len(arcs), -1), arcs)])
 
         arcs = lax.scan(follow, pick(layers.entries, prefix), (self._steps, self._max_sweep[1]))[1]
-        totals = jax.tree.map(along, heads, (layers.scores, layers.goal_chances))
-        return jnp.concatenate([actions, arcs % count]), *totals
+        scores, goal_chances = jax.tree.map(along, heads, (layers.scores, layers.goal_chances))
+        return jnp.concatenate([actions, arcs % count]), scores, goal_chances
 
     @property
     def _steps(self) -> Array:
@@ -138,10 +138,12 @@ def trellis_from(
     successors: Int[Array, "*steps_if_they_differ nodes actions"],
 ) -> Trellis:
     """The trellis whose first step leaves the node `start`."""
-    tables = (scores, goal_chances if problem.goals else None)
-    prefixes = Prefixes(*jax.tree.map(lambda table: pick(table[0], start), tables), None)
     first, later = (successors[0], successors[1:]) if successors.ndim == 3 else (successors,) * 2
-    layers = Layers(pick(first, start), *jax.tree.map(lambda table: table[1:], tables), later)
+    has_goal = bool(problem.goals)
+    prefixes = Prefixes(
+        pick(scores[0], start), pick(goal_chances[0], start) if has_goal else None, None
+    )
+    layers = Layers(pick(first, start), scores[1:], goal_chances[1:] if has_goal else None, later)
     return Trellis(problem, (prefixes, layers if len(scores) > 1 else None))
 
 

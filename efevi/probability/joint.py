@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from efevi.probability import logs
 from efevi.probability.tables import Sparse, Table, column_probs, pick, rearrange

@@ -8,9 +8,8 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.typing import ArrayLike
-from jaxtyping import Bool, Float, Int, Scalar
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Scalar
 
 from efevi.pytree import anywhere_in_batch
 
@@ -51,11 +50,6 @@ def add_rows(values: Float[Array, " rows *rest"]) -> Float[Array, "*rest"]:
     XLA would fuse a plain sum with whatever made the values, and then not vectorise either.
     """
     return jnp.tensordot(jnp.ones(len(values), values.dtype), values, 1, precision="highest")
-
-
-def entropy(probs: Array, axis: Axis = None) -> Array:
-    """H[p] = −Σ p log p, in nats."""
-    return jnp.sum(probs * surprisal(probs), axis)
 
 
 def scale(weight: ArrayLike, logs: Array) -> Array:
@@ -147,11 +141,6 @@ def first_true(flags: Bool[Array, "*batch count"]) -> Int[Array, "*batch"]:
     """The lowest index along the last axis at which `flags` holds."""
     count = flags.shape[-1]
     return jnp.min(jnp.where(flags, jnp.arange(count, dtype=jnp.int32), count - 1), -1)
-
-
-def first_best(values: Float[Array, "*batch count"]) -> Int[Array, "*batch"]:
-    """The lowest index along the last axis that is within rounding of the largest."""
-    return first_true(near_largest(lax.stop_gradient(values))[1])
 
 
 def draw(probs: Float[Array, " values"], uniform: Scalar) -> Scalar:

@@ -6,11 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
+from jaxtyping import Array, ArrayLike
 
 from efevi.errors import check_memory
-from efevi.probability.logs import add_rows, entropy
+from efevi.probability.logs import add_rows, surprisal
 from efevi.pytree import Record, static
 
 
@@ -99,7 +98,7 @@ def as_sparse(table: Table) -> Sparse:
 
 def column_entropies(table: Table) -> Array:
     """H[p(· | parents)] for each column."""
-    return entropy(column_probs(table), 0)
+    return jnp.sum(column_probs(table) * surprisal(column_probs(table)), 0)
 
 
 def likelihood(table: Table, outcome: Array) -> Array:

@@ -6,7 +6,7 @@ from oracle import Oracle, random_table, random_tables
 from scipy.special import rel_entr
 
 import efevi
-from efevi import filtering
+from efevi.inference import filtering
 
 STILL = np.eye(2)[..., None]
 

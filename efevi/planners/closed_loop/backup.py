@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Float, Int, Scalar
+from jax import lax
+from jaxtyping import Array, Float, Int, Scalar
 
 from efevi.graph import edges, scoring
 from efevi.graph.schedule import Term
@@ -202,7 +202,12 @@ class _Step:
         goal_chance = logs.expect(predicted.weights, space.at(self.goal_chances, predicted))
         tie_breaks = problem.order.merit(0, goal_chance)[1:]
         tie_breaks += logs.expect(chances[:, None], pick(ahead.tie_breaks, links), 0)
-        return _ActionValue(linear, information, tie_breaks, pick(links, logs.first_best(chances)))
+        return _ActionValue(
+            linear,
+            information,
+            tie_breaks,
+            pick(links, logs.first_true(logs.near_largest(lax.stop_gradient(chances))[1])),
+        )
 
     def _alpha_vector(
         self, action: Scalar, links: Int[Array, " outcomes"]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jaxtyping import Float, Int, Scalar
+from jax import lax
+from jaxtyping import Array, Float, Int, Scalar
 
 from efevi.graph import edges
 from efevi.graph.joint_tables import JointTables

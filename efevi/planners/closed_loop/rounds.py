@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Int
+from jax import lax
+from jaxtyping import Array, Int
 
 from efevi.planners import gradients
 from efevi.planners.closed_loop.backup import Decisions, back_up, is_linear, split_terms

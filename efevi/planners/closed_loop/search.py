@@ -10,8 +10,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jaxtyping import Bool, Float, Int, Scalar
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Scalar
 
 from efevi.planners import lattice
 from efevi.planners.closed_loop.beliefs import BeliefSpace, SparseBelief

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Float, Int, Scalar
+from jax import lax
+from jaxtyping import Array, Float, Int, Scalar
 
 from efevi.planners.closed_loop.backup import Decisions
 from efevi.planners.closed_loop.beliefs import BeliefSpace, SparseBelief

@@ -15,14 +15,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Float
+from jax import lax
+from jaxtyping import Array, Float
 
 from efevi.graph.nodes import Exploration, Goal, Step
 from efevi.graph.schedule import Term
 from efevi.planners.open_loop.columns import Columns, Nearest
 from efevi.planners.open_loop.forward import Lattice
-from efevi.planners.open_loop.guides import SMALLEST_GAMMA, hurried
+from efevi.planners.open_loop.guides import SOFTEST_GAMMA, hurried
 from efevi.probability import logs
 from efevi.probability.tables import pick
 from efevi.pytree import PyTree
@@ -76,7 +76,7 @@ class Sweep:
     def __init__(self, columns: Columns, soft: bool) -> None:
         self.columns, self.problem, self.soft = columns, columns.problem, soft
         problem, terms = self.problem, self.problem.schedule.terms
-        self.gamma = jnp.maximum(problem.gamma, SMALLEST_GAMMA)
+        self.gamma = jnp.maximum(problem.gamma, SOFTEST_GAMMA)
         self.by_kind = {
             kind: problem.with_schedule(
                 terms=tuple(_smoothed(term) for term in terms if self._kind(term) == kind)

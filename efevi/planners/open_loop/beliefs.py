@@ -7,8 +7,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from efevi.graph import edges, scoring
 from efevi.graph.nodes import Novelty

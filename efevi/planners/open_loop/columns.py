@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jaxtyping import Bool, Float, Int, Scalar, UInt
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Scalar, UInt
 
 from efevi.planners import lattice
 from efevi.planners.open_loop.beliefs import Beliefs, Layer
@@ -40,9 +40,9 @@ class Columns:
         self.start = self.stack(root, 1)
         sizes = [problem.schedule.num_states(axes) for axes in self.beliefs.moving]
         self._ends = np.cumsum(sizes, dtype=int)
-        tables = [self.beliefs.joint_table(axes) for axes in self.beliefs.moving]
+        tables = [t for t in map(self.beliefs.joint_table, self.beliefs.moving) if t is not None]
         self._matrices = None
-        if tables and all(table is not None for table in tables):
+        if tables and len(tables) == len(sizes):
             # Left to itself, XLA would lay these out anew at every step.
             forward = [table.reshape(-1, size) for table, size in zip(tables, sizes, strict=True)]
             self._matrices = lax.optimization_barrier([(matrix, matrix.T) for matrix in forward])

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from efevi.planners import lattice
 from efevi.planners.open_loop.columns import Columns
@@ -196,9 +196,8 @@ def _merge(
         _shifted(logs.segment_logsumexp(log_posterior, node, width) - pick(ahead, kept)),
         _shifted(jnp.where(is_used, pick(best_scores, kept), -jnp.inf)),
     )
-    return following, _Links(
-        node, is_merged, nearest.distance, lattice.share(log_posterior, is_merged)
-    )
+    merged_share = jnp.sum(logs.softmax(log_posterior), where=is_merged)
+    return following, _Links(node, is_merged, nearest.distance, merged_share)
 
 
 def _shifted(values: Array) -> Array:

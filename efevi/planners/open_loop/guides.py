@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Bool, Float, Scalar
+from jax import lax
+from jaxtyping import Array, Bool, Float, Scalar
 
 from efevi.graph import edges
 from efevi.graph.joint_tables import JointTables
@@ -24,7 +24,7 @@ from efevi.probability import joint, logs
 from efevi.probability.joint import Block
 from efevi.probability.tables import pick
 
-SMALLEST_GAMMA = 1e-2
+SOFTEST_GAMMA = 1e-2
 """Values are divided by γ to put them in units of −G, so they are taken at no lower γ than this."""
 MAX_STATES, MAX_FACTORISED_STATES = 2**16, 2**11
 """Past this many joint states of several factors there is no guide. The second limit is for
@@ -95,7 +95,7 @@ class Guides:
 
     def __init__(self, columns: Columns) -> None:
         self.columns, self.problem = columns, columns.problem
-        self.gamma = jnp.maximum(self.problem.gamma, SMALLEST_GAMMA)
+        self.gamma = jnp.maximum(self.problem.gamma, SOFTEST_GAMMA)
         self.axes, size = self.problem.schedule.chain, _count_states(columns.beliefs)
         self.values: _StateValues | None = None
         self.alpha_vectors: Array | None = None
@@ -109,7 +109,7 @@ class Guides:
         """Whether it is certain that no allowed sequence goes on from each belief."""
         if self.values is None or not self.problem.options.hints.has_bans:
             return jnp.zeros(beliefs.shape[1], bool)
-        values = self._at(t)
+        values = jax.tree.map(lambda part: pick(part, t), self.values)
         risk, hope = self._means(jnp.stack([values.doomed, values.goal_chance > 0]), beliefs, t)
         return (risk > 0) | ((hope == 0) & _predicts_exactly(self.columns.beliefs))
 
@@ -121,7 +121,7 @@ class Guides:
         """
         if self.values is None:
             return jnp.zeros(beliefs.shape[1]), jnp.zeros(beliefs.shape[1])
-        values = self._at(t)
+        values = jax.tree.map(lambda part: pick(part, t), self.values)
         gain = jnp.maximum(values.value - values.random_value, 0) * (1 - values.doomed)
         vectors = jnp.stack([values.value, values.goal_chance, gain])
         value, goal_chance, mean_gain = self._means(vectors, beliefs, t)
@@ -136,9 +136,6 @@ class Guides:
         probs = joint.marginal(blocks, [*self.axes, BELIEF]).values.reshape(-1, beliefs.shape[1])
         vectors = pick(pick(self.alpha_vectors, t), lattice.best_column(probs, 0), 1)
         return logs.add_rows(probs * vectors)
-
-    def _at(self, t: Array) -> _StateValues:
-        return jax.tree.map(lambda part: pick(part, t), self.values)
 
     def _blocks(self, beliefs: Matrix, t: Scalar) -> list[Block]:
         """The blocks on the guides' edges. Each has a last axis, of length 1 in the context."""
@@ -207,7 +204,9 @@ class Guides:
         """Soft value iteration. The goal's term is the log of a mean, so it travels apart."""
         problem = self.problem
 
-        def one_step(ahead: _StateValues, step: tuple[_Rewards, Array]) -> tuple[_StateValues, ...]:
+        def one_step(
+            ahead: _StateValues, step: tuple[_Rewards, Array]
+        ) -> tuple[_StateValues, _StateValues]:
             reward, log_prior = step
             reached = (
                 ahead.value + logs.finite(reward.on_state),

@@ -41,7 +41,9 @@ class OpenLoop(Planner):
 
     def solve(self, problem: Problem) -> tuple[Solution, Report]:
         beliefs, actions = Beliefs(problem), problem.num_actions
-        most = self.width * max(_unmerged_leaves(beliefs), UNMERGED_WORK / beliefs.work)
+        is_small = problem.schedule.num_states(problem.schedule.steered) <= FEW_STATES
+        leaves = UNMERGED_LEAVES_IF_FEW if is_small else UNMERGED_LEAVES
+        most = self.width * max(leaves, UNMERGED_WORK / beliefs.work)
         depth = tree.depth_to_pass(actions, self.width)
         if depth >= problem.horizon or tree.depth_to_pass(actions, most) > problem.horizon:
             return self._whole_tree(Beliefs(with_possible_moves(problem)))
@@ -69,11 +71,6 @@ class OpenLoop(Planner):
             held * (3 * beliefs.size + 2 * beliefs.largest_local) + other_numbers,
             "Lower the width or the horizon, or raise memory_limit.",
         )
-
-
-def _unmerged_leaves(beliefs: Beliefs) -> int:
-    is_small = beliefs.schedule.num_states(beliefs.schedule.steered) <= FEW_STATES
-    return UNMERGED_LEAVES_IF_FEW if is_small else UNMERGED_LEAVES
 
 
 _NO_GRADIENT = (

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Float, Int, Scalar
+from jax import lax
+from jaxtyping import Array, Float, Int, Scalar
 
 from efevi.planners import gradients
 from efevi.planners.methods import Method

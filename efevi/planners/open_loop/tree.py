@@ -44,8 +44,11 @@ def _score_branch(
     parents, children = [root], []
     for t, count in enumerate(counts):
         children.append(beliefs.expand(parents[-1], count, context, t))
-        taken = trunk[t] if t < len(trunk) else None
-        parents.append(flatten(children[-1]) if taken is None else _after(children[-1], taken))
+        parents.append(
+            jax.tree.map(partial(pick, index=trunk[t], axis=-2), children[-1])
+            if t < len(trunk)
+            else flatten(children[-1])
+        )
 
     times = jnp.asarray(np.repeat(np.arange(problem.horizon, dtype=np.int32), counts))
     moves, nodes = _paths(actions, problem.horizon - len(trunk))
@@ -82,10 +85,6 @@ def _paths(actions: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
     moves = np.arange(actions**depth, dtype=np.int32) // widths[::-1] % actions
     strides = (moves + 1) * widths
     return moves, strides.cumsum(0, dtype=np.int32) - strides
-
-
-def _after(children: Layer, action: Array) -> Layer:
-    return jax.tree.map(lambda values: pick(values, action, -2), children)
 
 
 def _joined(layers: Sequence[Layer]) -> Layer:

@@ -5,9 +5,9 @@ from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.scipy.sparse.linalg import gmres
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from efevi.probability import logs
 from efevi.pytree import PyTree

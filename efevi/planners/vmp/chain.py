@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Float, Scalar
+from jax import lax
+from jaxtyping import Array, Float, Scalar
 
 from efevi.graph import sweep
 from efevi.graph.joint_tables import JointTables, StateScores, average

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Float, Scalar
+from jax import lax
+from jaxtyping import Array, Float, Scalar
 
 from efevi.graph import edges, scoring
 from efevi.graph.joint_tables import StateScores
@@ -16,6 +16,7 @@ from efevi.planners.vmp.chain import Chain
 from efevi.probability import joint, logs
 from efevi.probability.joint import Block
 from efevi.probability.tables import pick
+from efevi.pytree import PyTree
 
 
 class Sweep(NamedTuple):
@@ -100,7 +101,7 @@ def _smoothed(chain: Chain, context: list[Block], reached: Float[Array, " states
         on_state = problem.state_scores(chain.tables, goals, timeline, problem.times).on_state
         return logs.expect(reached, on_state[problem.steps_left - 1])
 
-    def one_step(later: list[Block], step: tuple[list[Block], ...]) -> tuple[list[Block], ...]:
+    def one_step(later: list[Block], step: PyTree) -> tuple[list[Block], list[Block]]:
         own, timeline = step
         after = jax.tree.map(jnp.add, later, own)
         before = [Block(b.axes, old.values) for b, old in zip(after, timeline, strict=False)]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Float, Scalar
+from jaxtyping import Array, Float, Scalar
 
 from efevi.graph.joint_tables import StateScores, average
 from efevi.graph.schedule import Term
