@@ -11,11 +11,13 @@ from efevi.agents.episodes import Episode, Moment, run_episodes
 from efevi.agents.gym import GymEnvironment
 from efevi.agents.scores import Scores, score_episodes
 from efevi.agents.trial import Trajectory
-from efevi.compile_cache import enable_compile_cache
+from efevi.compilation import enable_compile_cache
 from efevi.errors import NoPlanError, Status
+from efevi.formats.storage import load, save
 from efevi.graph.nodes import Node, Potential, Step
 from efevi.inference.filtering import update
 from efevi.inference.learning import Learning, learn
+from efevi.inference.smoothing import Smoothed, smooth
 from efevi.model.belief import Belief
 from efevi.model.functions import from_functions
 from efevi.model.model import Model
@@ -59,6 +61,7 @@ __all__ = [
     "Rollout",
     "Scores",
     "Simulator",
+    "Smoothed",
     "Sparse",
     "Status",
     "Step",
@@ -67,11 +70,14 @@ __all__ = [
     "from_functions",
     "from_rules",
     "learn",
+    "load",
     "plan",
     "rollout",
     "run_episodes",
     "run_task",
+    "save",
     "score_episodes",
+    "smooth",
     "tasks",
     "update",
 ]

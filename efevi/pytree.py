@@ -63,6 +63,14 @@ def visible(array: ArrayLike) -> Array | np.ndarray:
     return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
 
 
+def first_rows(array: Array, count: int, axis: int = 0) -> Array:
+    """The first entries along an axis, cut on the host so that no length compiles anything."""
+    if array.shape[axis] == count:
+        return array
+    rows = visible(array)[(slice(None),) * axis + (slice(count),)]
+    return jax.device_put(rows) if isinstance(rows, np.ndarray) else rows
+
+
 def map_alike(function: Callable[..., Result], *arguments: Iterable[PyTree]) -> list[Result]:
     """``map(function, *arguments)``, with small calls of one shape compiled as a single batch."""
     calls = list(zip(*arguments, strict=True))

@@ -12,15 +12,20 @@ from efevi.errors import listing
 from efevi.graph import edges, forney, nodes
 from efevi.graph.nodes import Node
 from efevi.model.model import Model
+from efevi.model.structure import Structure
 from efevi.probability import logs
 from efevi.probability.tables import as_dense, column_entropies, rearrange
 
 Form = Literal["state", "outcome", "contingent"]
+TERM_KINDS = frozenset(
+    {"Preference", "Goal", "Reward", "Mask", "Exploration", "Ambiguity", "Novelty"}
+)
 
 
 def default_form(model: Model) -> Form:
-    """The state form for a model with a goal and no C, and the outcome form for any other."""
-    return "state" if model.goal is not None and model.C is None else "outcome"
+    """The state form for a model with a goal and no preferences, else the outcome form."""
+    has_preferences = model.C is not None or model.reward is not None
+    return "state" if model.goal is not None and not has_preferences else "outcome"
 
 
 def factor_graph(
@@ -89,11 +94,15 @@ def _transitions(model: Model) -> list[nodes.Transition]:
 
 
 def _observations(model: Model) -> list[nodes.Observation]:
+    structure = model.structure
     return [
-        nodes.Observation(edges.outcome(modality.name), _states(model, parents), table)
-        for modality, parents, table in zip(
-            model.modalities, model.A_dependencies, model.A, strict=True
+        nodes.Observation(
+            edges.outcome(model.modalities[m].name),
+            _states(model, model.A_dependencies[m]) + ((edges.ACTION,) if controls else ()),
+            model.A[m],
+            structure.modality_actions[:, m],
         )
+        for m, controls in enumerate(structure.A_action_dependencies)
     ]
 
 
@@ -109,6 +118,9 @@ def _preferences(model: Model, form: Form) -> list[Node]:
             made.append(nodes.GoalReward(model.goal, reads=reads, name="Goal"))
         else:
             made.append(nodes.Goal(logs.log(model.goal), reads=reads))
+    if model.reward is not None:
+        reads = (*_states(model, model.structure.reward_dependencies, edges.previous), edges.ACTION)
+        made.append(nodes.Reward(model.reward, reads=reads))
     if model.action_mask is not None:
         reads = (*_states(model, model.structure.mask_dependencies, edges.previous), edges.ACTION)
         made.append(nodes.Mask(jnp.where(model.action_mask, 0.0, -jnp.inf), reads=reads))
@@ -117,6 +129,17 @@ def _preferences(model: Model, form: Form) -> list[Node]:
 
 def _named(kind: str, edge: str) -> str:
     return f"{kind}({edges.name(edge)})"
+
+
+def labelled_term(term: str, structure: Structure, form: Form) -> str:
+    """The name that a term of a model without labels has in the model with them."""
+    kind, _, inside = term.removesuffix(")").partition("(")
+    if not inside:
+        return term
+    edge, colon, number = inside.rpartition(":")
+    is_factor = edge == "state" or (kind, form) == ("Exploration", "state")
+    variables = structure.factors if is_factor else structure.modalities
+    return f"{kind}({edge}{colon}{variables[int(number)].name})"
 
 
 def _exploration(
@@ -142,7 +165,7 @@ def _exploration(
 def _ambiguity(observations: Sequence[nodes.Observation], weights: Array) -> list[Node]:
     return [
         nodes.Ambiguity(
-            -column_entropies(observation.table),
+            -observation.per_action(column_entropies(observation.table)),
             reads=observation.inputs,
             weight=weights[m],
             name=_named("Ambiguity", observation.output),
@@ -167,8 +190,7 @@ def _novelty(
             continue
         table = as_dense(node.table)
         gain = _information_gain(counts).reshape(table.shape)
-        if isinstance(node, nodes.Transition):
-            table, gain = node.per_action(table), node.per_action(gain)
+        table, gain = node.per_action(table), node.per_action(gain)
         name = f"Novelty({node.output})"
         made.append(nodes.Novelty(table, gain, reads=node.inputs, weight=weight, name=name))
     return made

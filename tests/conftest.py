@@ -2,9 +2,13 @@ import os
 
 import jax
 import pytest
+import shapes
+
+from efevi import compilation
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+shapes.check_package("efevi")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -25,3 +29,22 @@ def early_merging(monkeypatch):
     """Let a narrow OpenLoop merge at horizons that are still quick to enumerate."""
     monkeypatch.setattr("efevi.planners.open_loop.planner.UNMERGED_LEAVES_IF_FEW", 16)
     monkeypatch.setattr("efevi.planners.open_loop.planner.UNMERGED_WORK", 0)
+    # Code that was compiled under other limits must not be shared.
+    monkeypatch.setattr(compilation, "_programs", _EARLY_MERGING_PROGRAMS)
+
+
+_EARLY_MERGING_PROGRAMS = {}
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains the name of each program that JAX lowers for compilation."""
+    names = []
+
+    def listen(event, seconds, **about):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(about["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -30,15 +30,16 @@ class Oracle:
         self.sizes = [factor.size for factor in model.factors]
         self.states = np.array(list(np.ndindex(*self.sizes)))
         self.controls = list(np.ndindex(*[control.size for control in structure.controls]))
-        self.A = [
-            self.spread(dense(a), d, 1) for a, d in zip(model.A, model.A_dependencies, strict=True)
+        self.sensors = [self._sensors(controls) for controls in self.controls]
+        self.A = self.sensors[0]
+        self.emissions = [
+            functools.reduce(lambda a, b: (a[:, None] * b).reshape(-1, a.shape[-1]), sensors)
+            for sensors in self.sensors
         ]
-        pairs = zip(self.A, model.C or (), strict=False)
-        self.preferences = [(a, dense(c)) for a, c in pairs if c is not None]
-        self.ambiguities = [entr(a).sum(0) for a in self.A]
-        self.emissions = functools.reduce(
-            lambda a, b: (a[:, None] * b).reshape(-1, a.shape[-1]), self.A
-        )
+        self.C = [(m, dense(c)) for m, c in enumerate(model.C or ()) if c is not None]
+        self.reward = np.zeros((len(self.states), len(self.controls)))
+        if model.reward is not None:
+            self.reward = self.spread(dense(model.reward), structure.reward_dependencies)
         self.B = [self._moves(controls) for controls in self.controls]
         self.D = functools.reduce(np.kron, [np.asarray(d, float) for d in model.D])
         self.goal = (
@@ -60,18 +61,26 @@ class Oracle:
         ]
         return np.stack(columns, skip)
 
+    def _column(self, table, drivers, controls):
+        """A table's columns under one value of each control."""
+        shape = [self.model.structure.controls[c].size for c in drivers] or [1]
+        return dense(table)[..., np.ravel_multi_index([controls[c] for c in drivers] or [0], shape)]
+
+    def _sensors(self, controls):
+        model = self.model
+        about = zip(
+            model.A, model.A_dependencies, model.structure.A_action_dependencies, strict=True
+        )
+        return [
+            self.spread(self._column(a, drivers, controls) if drivers else dense(a), parents, 1)
+            for a, parents, drivers in about
+        ]
+
     def _moves(self, controls):
         structure, moves = self.model.structure, 1.0
         for f, table in enumerate(self.model.B):
-            drivers = structure.B_action_dependencies[f]
-            shape = [structure.controls[c].size for c in drivers] or [1]
-            column = np.ravel_multi_index([controls[c] for c in drivers] or [0], shape)
-            moves = (
-                moves
-                * self.spread(dense(table)[..., column], structure.B_dependencies[f], 1)[
-                    self.states[:, f]
-                ]
-            )
+            column = self._column(table, structure.B_action_dependencies[f], controls)
+            moves = moves * self.spread(column, structure.B_dependencies[f], 1)[self.states[:, f]]
         return moves
 
     def marginals(self, joint):
@@ -80,7 +89,7 @@ class Oracle:
     def filter(self, joint, observation, action=None):
         """The posterior and the evidence."""
         joint = joint if action is None else self.B[action] @ joint
-        for table, outcome in zip(self.A, observation, strict=True):
+        for table, outcome in zip(self.sensors[action or 0], observation, strict=True):
             if outcome is not None:
                 joint = joint * (
                     np.asarray(outcome) @ table if np.ndim(outcome) else table[outcome]
@@ -90,7 +99,9 @@ class Oracle:
     def utility(self, before, after, action, t):
         if not self.allowed[before > 0, action].all():
             return -np.inf
-        return sum(average(a @ after, c[t] if c.ndim == 2 else c) for a, c in self.preferences)
+        sensors = self.sensors[action]
+        preferences = [average(sensors[m] @ after, c[t] if c.ndim == 2 else c) for m, c in self.C]
+        return sum(preferences) + average(before, self.reward[:, action])
 
     def score(self, policy, joint=None, epistemic=1.0, discount=1.0, extra=None):
         """−G of one sequence, in the outcome form."""
@@ -99,8 +110,8 @@ class Oracle:
         for t, action in enumerate(policy):
             before, joint = joint, self.B[action] @ joint
             step = self.utility(before, joint, action, t)
-            for weight, a, ambiguity in zip(weights, self.A, self.ambiguities, strict=True):
-                step += weight * (entr(a @ joint).sum() - ambiguity @ joint)
+            for weight, a in zip(weights, self.sensors[action], strict=True):
+                step += weight * (entr(a @ joint).sum() - entr(a).sum(0) @ joint)
             if extra is not None:
                 step += extra(before, joint, action, t)
             if self.goal is not None and t == len(policy) - 1:
@@ -118,10 +129,9 @@ class Oracle:
     ):
         """Expectimax over joint outcomes."""
         joint = self.D if joint is None else joint
-        emissions = self.emissions
         values = np.zeros(len(self.B))
         for action, moves in enumerate(self.B):
-            after = moves @ joint
+            after, emissions = moves @ joint, self.emissions[action]
             chances = emissions @ after
             value = (
                 self.utility(joint, after, action, t)

@@ -8,7 +8,6 @@ from numpy.random import Generator
 
 from comparisons.long.flat import Case
 from comparisons.long.grids import blurred, grid, line, one_hot
-from comparisons.models import random_model
 from efevi import Model, Sparse
 
 
@@ -31,23 +30,6 @@ def two_rovers(rng: Generator) -> Case:
     return Case(Model(A, B, C, D, A_dependencies=[[0, 1], [0]]), 40)
 
 
-def battery(rng: Generator) -> Case:
-    """A charge that runs down slows the robot, and is restored only at home. It is discounted."""
-    slips, drain = (0.8, 0.3, 0.1, 0.05), rng.uniform(0.05, 0.2)
-    place = np.stack([line(10, slip, (-1, 0, 1)) for slip in slips], 2)
-    charge = np.repeat(line(4, 1 - drain, (-1,))[:, None], 10, 1)
-    charge[:, 0] = line(4, 0.3, (1,))
-    model = Model(
-        [np.eye(10), blurred(4, 0.3)],
-        [place, charge],
-        [rng.uniform(2, 4) * one_hot(10, rng.integers(5, 10)), [-2, 0, 0, 0.3]],
-        [one_hot(10, 1), one_hot(4, 2)],
-        A_dependencies=[[0], [1]],
-        B_dependencies=[[0, 1], [0, 1]],
-    )
-    return Case(model, 60, discount=0.98)
-
-
 def patrol(rng: Generator) -> Case:
     """A guard, whom no action moves, walks round the middle of a room. Meeting it costs."""
     route, prize = [6, 7, 8, 13, 18, 17, 16, 11], rng.choice([12, 19, 24])
@@ -58,66 +40,74 @@ def patrol(rng: Generator) -> Case:
     return Case(Model(A, B, [[0, 2, -10]], D), 30)
 
 
-def thin_ice(rng: Generator) -> Case:
-    """Holes must never be risked, and a hard goal lies past them. A move may go two cells."""
-    sure = grid(5, 7, 0, can_wait=True)
-    B = 0.85 * sure + 0.15 * np.einsum("iju,jku->iku", sure, sure)
-    C = -0.1 * rng.random(35)
-    C[rng.choice([9, 10, 11, 16, 17, 18, 23, 24, 25], 3, replace=False)] = -np.inf
-    goal = one_hot(35, rng.choice([13, 27, 33]))
-    return Case(Model([np.eye(35)], [B], [C], [one_hot(35, 0)], goal=goal), 30)
-
-
-def rooms(rng: Generator) -> Case:
-    """Four rooms in sparse tables, with a reward in each that is larger the further it is."""
-    cells = np.arange(121).reshape(11, 11)
-    walls = np.setdiff1d([cells[5], cells[:, 5]], [27, 57, 63, 93])
-    spots = [rng.choice(cells[r : r + 5, c : c + 5].ravel()) for r in (0, 6) for c in (0, 6)]
-    found = np.zeros(121, int)
-    found[spots] = 1, 2, 3, 4
-    B = Sparse.from_dense(grid(11, 11, rng.uniform(0.03, 0.15), walls=walls, can_wait=True))
-    A = Sparse.deterministic(found, 5)
-    return Case(Model([A], [B], [[0, 1, 2, 2.5, 5]], [one_hot(121, 12)]), 45)
-
-
-def stock(rng: Generator) -> Case:
-    """Order up to three items a step against a random demand, with a prior against large orders."""
-    order, demand = line(20, 0.1, range(4)), line(20, 0, (0, -1, -2, -3)) @ rng.dirichlet([4] * 4)
-    C = -0.3 * np.abs(np.arange(20) - rng.integers(5, 15)) - 3 * one_hot(20, 0)
-    B, prior = np.einsum("ij,jku->iku", demand, order), [0.4, 0.3, 0.2, 0.1]
-    return Case(Model([blurred(20, 0.3)], [B], [C], [one_hot(20, 2)], action_prior=prior), 200)
-
-
-def adrift(rng: Generator) -> Case:
-    """The start is anywhere in the top rows, and a current runs to the right."""
-    current = grid(6, 7, rng.uniform(0.6, 0.9), veers=False)[..., 1]
-    B = np.einsum("ij,jku->iku", current, grid(6, 7, 0.05))
-    harbour, *rocks = rng.choice(np.arange(14, 42), 4, replace=False)
-    C, D = 4 * one_hot(42, harbour) - 2 * one_hot(42, *rocks), one_hot(42, *range(14)) / 14
-    return Case(Model([blurred(42, 0.1)], [B], [C], [D]), 35)
-
-
-def random_coupled(rng: Generator) -> Case:
-    """Three factors with sharp random tables, each of which the one before it drives."""
-    model = random_model(
-        int(rng.integers(2**31)),
-        (4, 3, 3),
-        (5, 3),
-        (3, 1, 1),
-        concentration=0.05,
-        B_dependencies=[[0], [0, 1], [1, 2]],
+def machine(rng: Generator) -> Case:
+    """Run a machine gently or hard, or mend it. Its wear is hidden, and a mode is the choice."""
+    wear = np.stack(
+        [line(8, 1 - rng.uniform(*r), (1,))[..., 0] for r in ((0.03, 0.1), (0.2, 0.4))], 2
     )
-    return Case(model, 100)
+    wear = np.concatenate([wear, line(8, 0.2, (-4,))], 2)
+    made = np.outer(1 - np.arange(8) / 8, [0.5, 0.95, 0])
+    mode = np.broadcast_to(np.eye(3)[:, None], (3, 3, 3))
+    model = Model(
+        [np.stack([1 - made, made]), blurred(8, 0.6)],
+        [wear, mode],
+        [[0, rng.uniform(2, 4)], None],
+        [one_hot(8, 0), one_hot(3, 0)],
+        A_dependencies=[[0, 1], [0]],
+        B_action_dependencies=[[0], [0]],
+    )
+    return Case(model, 120)
 
 
-FAMILIES = (
-    moving_target,
-    two_rovers,
-    battery,
-    patrol,
-    thin_ice,
-    rooms,
-    stock,
-    adrift,
-    random_coupled,
-)
+def hill(rng: Generator) -> Case:
+    """A car in a valley must swing back to climb out. Its speed and its place are coupled."""
+    place = np.stack([line(13, 0.1, (speed,)) for speed in range(-2, 3)], 2)
+    pull, slip = -np.sign(np.arange(13) - 5) * (np.arange(13) < 11), rng.uniform(0.1, 0.3)
+    speed = np.stack([line(5, slip, [push + g for push in (-1, 0, 1)]) for g in pull], 1)
+    C = rng.uniform(2, 4) * one_hot(13, 11, 12) + 0.3 * one_hot(13, 5)
+    model = Model(
+        [blurred(13, 0.1)],
+        [place, speed],
+        [C],
+        [one_hot(13, 5), one_hot(5, 2)],
+        A_dependencies=[[0]],
+        B_dependencies=[[0, 1], [0, 1]],
+    )
+    return Case(model, 50)
+
+
+def ladders(rng: Generator) -> Case:
+    """A track with a short step and a throw of a die. Some cells carry the walker up or down."""
+    ends = np.arange(40)
+    ends[rng.choice(np.arange(3, 38), 8, replace=False)] = rng.integers(0, 39, 8)
+    moves = np.dstack([line(40, 0.15, (1, -1)), line(40, 0, range(1, 5)).mean(2)])
+    B = np.einsum("ij,jku->iku", np.eye(40)[:, ends], moves)
+    C = 3 * one_hot(40, 39) + one_hot(40, rng.integers(5, 15))
+    return Case(Model([blurred(40, 0.2)], [B], [C], [one_hot(40, 0)]), 60)
+
+
+def marsh(rng: Generator) -> Case:
+    """A hard goal across ground that is slippery in some patches and foggy in others."""
+    is_wet, fog = rng.random(42) < 0.4, rng.choice([0.05, 0.7], 42)
+    B = np.where(is_wet[:, None], *(grid(6, 7, slip, can_wait=True) for slip in (0.4, 0.02)))
+    A, goal = (1 - fog) * np.eye(42) + fog / 42, one_hot(42, *rng.choice(np.arange(28, 42), 2))
+    return Case(Model([A], [B], [-0.5 * rng.random(42)], [one_hot(42, 0)], goal=goal), 35)
+
+
+def ledge(rng: Generator) -> Case:
+    """The bottom row is forbidden, moves may stall, and rewards grow toward the edge."""
+    C = np.outer([0.2, 0.5, 1, 0], rng.uniform(0, 2, 9)).ravel()
+    C[27:] = -np.inf
+    B = grid(4, 9, rng.uniform(0.1, 0.3), veers=False, can_wait=True)
+    return Case(Model([np.eye(36)], [B], [C], [one_hot(36, rng.integers(9))]), 40, discount=0.97)
+
+
+def random_sparse(rng: Generator) -> Case:
+    """A random graph of 60 states, in which each action leads to one of three."""
+    targets = np.argsort(rng.random((60, 60, 3)), 0)[:3]
+    B = Sparse(targets, np.moveaxis(rng.dirichlet([0.4] * 3, (60, 3)), -1, 0), 60)
+    A = Sparse.deterministic(rng.integers(0, 8, 60), 8)
+    return Case(Model([A], [B], [2 * rng.normal(size=8)], [one_hot(60, 0)]), 200)
+
+
+FAMILIES = (moving_target, two_rovers, patrol, machine, hill, ladders, marsh, ledge, random_sparse)

@@ -29,7 +29,7 @@ FAMILIES: dict[str, Callable[[int], efevi.Model]] = {
 """All have five actions. With four, the tree would be small enough to score whole."""
 
 
-def run(models: int = 120, seed: int = 70_000) -> bool:
+def run(models: int = 120, seed: int = 270_000) -> bool:
     """The total variation must be at most 0.005 on average, and 0.05 at worst, with merging."""
     title = (
         f"{models} models from seed {seed}, at horizon {HORIZON} and gamma in {GAMMAS}, with "

@@ -1,7 +1,7 @@
 """An agent as pure functions of its state: filter, plan, choose, learn."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from operator import itemgetter
 from typing import Any, Literal
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from efevi.compilation import compiled
 from efevi.errors import Status, check_number, check_option, check_type, whole_number
 from efevi.graph.nodes import Node
 from efevi.inference.filtering import check_possible, filter_step, prior_belief
@@ -21,11 +22,12 @@ from efevi.model.events import (
     Observation,
     read_action_if_any,
     read_observation,
+    stack_actions,
     stack_observations,
 )
 from efevi.model.model import Model
 from efevi.planners.hints import Hints
-from efevi.planners.plan import Settings, make_plan, read_names, read_nodes
+from efevi.planners.plan import Settings, make_plan, names_variables, read_names, read_nodes
 from efevi.planners.planner import Planner, check_planner
 from efevi.planners.result import Plan
 from efevi.planners.ties import Ties, check_ties
@@ -122,6 +124,12 @@ class Agent(Record):
         """The weights of the agent's objective, checked."""
         novelty = 0.0 if self.novelty is None else self.novelty
         return read_weights(self.model, self.gamma, self.discount, novelty, self.epistemic)
+
+    @property
+    def names_variables(self) -> bool:
+        """Whether a setting refers to the model's factors or modalities by name."""
+        by_name = isinstance(self.epistemic, Mapping) or bool(self.learning and self.learning.only)
+        return by_name or names_variables(self.nodes, self.without)
 
     @property
     def trial_steps(self) -> int | None:
@@ -238,10 +246,8 @@ class Agent(Record):
         if self.learning is None:
             return state.model
         model, seen = state.model, stack_observations(state.model.structure, observations)
-        if not is_traced(actions):
-            actions = [read_action_if_any(model.structure, action) for action in actions]
-        actions = jnp.asarray(actions, jnp.int32)
-        if actions.ndim != 1 or len(seen.indices) - len(actions) not in (0, 1):
+        actions = stack_actions(model.structure, actions)
+        if len(seen.indices) - len(actions) not in (0, 1):
             raise ValueError(
                 f"{len(seen.indices)} observations need the {len(seen.indices) - 1} joint actions "
                 f"between them, but actions has shape {actions.shape}."
@@ -259,6 +265,6 @@ def _check_trial(model: Model, seen: Observation, actions: Array) -> None:
         check_possible(belief := filter_step(*event), *event)
 
 
-@jax.jit
+@compiled(group=lambda key, probs, alpha: probs.shape)
 def _draw(key: Array, probs: Array, alpha: Any) -> Array:
     return logs.draw(logs.softmax(logs.scale(alpha, logs.log(probs))), jax.random.uniform(key))

@@ -9,15 +9,16 @@ import numpy as np
 
 from efevi.agents.agent import Agent
 from efevi.agents.chunks import Chunks
-from efevi.agents.environment import Environment, check_environment
+from efevi.agents.environment import Environment, Simulator, check_environment
 from efevi.agents.program import Program, TrialHook
 from efevi.agents.table import tidy_table
 from efevi.agents.trial import read_steps, seed_words
 from efevi.errors import check_option, whole_number
 from efevi.model.belief import read_belief
-from efevi.model.model import Model
+from efevi.model.model import Model, without_labels
 from efevi.planners.default import default_planner
 from efevi.planners.plan import check_preference_rows, hints_for
+from efevi.pytree import PyTree
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -103,6 +104,11 @@ def rollout(
     length = max(n for n in range(1, TRIALS_PER_CALL + 1) if trials % n == 0)
     program = Program(steps, length, after_trial, record)
     shared = (_with_hints(agent, varied), environment, seed_words(seed))
+    runs_users_code = (
+        after_trial or record or type(varied.get("environment", environment)) is not Simulator
+    )
+    if not (runs_users_code or agent.replace(**_first_of(varied)).names_variables):
+        shared, varied = _without_labels((shared, varied))
     results, learned = Chunks(program, shared, varied, agents, trials).run(progress)
     return Rollout(results, learned, agent.model)
 
@@ -117,6 +123,19 @@ def _stacked(agent: Agent, name: str, values: Any) -> Any:
     if isinstance(values, list):
         return jax.tree.map(lambda *leaves: np.stack(leaves), *values)
     return np.asarray(values)
+
+
+def _first_of(varied: Mapping[str, Any]) -> dict[str, Any]:
+    """The first agent's settings."""
+    settings = {name: values for name, values in varied.items() if name != "environment"}
+    return jax.tree.map(lambda values: values[0], settings)
+
+
+def _without_labels(tree: PyTree) -> PyTree:
+    def is_model(part: PyTree) -> bool:
+        return isinstance(part, Model)
+
+    return jax.tree.map(lambda x: without_labels(x) if is_model(x) else x, tree, is_leaf=is_model)
 
 
 def _count_agents(agents: int | None, varied: Mapping[str, Any]) -> int:
@@ -144,5 +163,7 @@ def _with_hints(agent: Agent, varied: Mapping[str, Any]) -> Agent:
     hints = hints_for(model, read_belief(model, None), weights, agent.planner)._replace(support=0)
     if model.pB is not None or model.pD is not None:
         return agent.replace(hints=hints._replace(is_path_certain=None))
+    if agent.nodes or "nodes" in varied:
+        return agent.replace(hints=hints)  # A node may read the model, so it stays as it was given.
     planner = agent.planner or default_planner(model, hints)
     return agent.replace(hints=hints, model=model.with_tables(B=planner.layout(model).B))

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Traced
 
+from efevi.compilation import compiled
 from efevi.pytree import PyTree
 
 ROWS = "rows"
@@ -47,7 +48,7 @@ def _place(tree: PyTree, layout: PartitionSpec) -> PyTree:
     return jax.tree.map(place, tree)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiled(static=1, group=lambda function, shared, rows: jax.tree.structure(shared))
 def _mapped(function: Callable[[PyTree, PyTree], PyTree], shared: PyTree, rows: PyTree) -> PyTree:
     def batched(shared: PyTree, rows: PyTree) -> PyTree:
         if len(jax.tree.leaves(rows)[0]) > 1:

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from efevi.compilation import compiled
 from efevi.errors import check_type, listing
 from efevi.model import validation
+from efevi.model.events import MISSING
 from efevi.model.inputs import to_device
-from efevi.model.model import Model
+from efevi.model.model import Model, without_labels
 from efevi.model.rules import state_table
 from efevi.probability import logs
 from efevi.probability.tables import Table, as_sparse, pick, rearrange
@@ -41,13 +43,15 @@ class Environment(Record):
 class Simulator(Environment):
     """Draws states and outcomes from a model, which need not be the agent's own.
 
-    Its state holds one index per factor, and its observation one per modality.
+    Its state holds one index per factor, and its observation one per modality. That is −1 at the
+    start for a modality that depends on the last action.
 
     Parameters
     ----------
     model : Model
     reward : array with one axis per factor, or a rule as in `from_rules`, optional
-        The reward for reaching each state. 0 by default.
+        The reward for reaching each state. By default the model's own `reward` is paid, for the
+        state that a step leaves and its action, or else 0.
     terminal : bool array with one axis per factor, or a rule, optional
         The states that end an episode.
     """
@@ -68,34 +72,63 @@ class Simulator(Environment):
                 )
                 self.__dict__[name] = to_device(table)
 
-    @jax.jit
     def reset(self, key: Array) -> Percept:
-        uniforms = self._uniforms(key)
-        state = jnp.stack([logs.draw(prior, uniforms[f]) for f, prior in enumerate(self.model.D)])
-        return self._perceive(state, uniforms)._replace(reward=jnp.zeros(()))
+        return _reset(without_labels(self.model), self.terminal, key)
 
-    @jax.jit
     def step(self, key: Array, state: Array, action: Any) -> Percept:
-        model, uniforms = self.model, self._uniforms(key)
-        columns = pick(jnp.asarray(model.structure.factor_actions), action)
-        reached = [
-            _draw(table, [*(state[p] for p in model.B_dependencies[f]), columns[f]], uniforms[f])
-            for f, table in enumerate(model.B)
-        ]
-        return self._perceive(jnp.stack(reached), uniforms)
+        return _step(without_labels(self.model), self.reward, self.terminal, key, state, action)
 
-    def _uniforms(self, key: Array) -> Array:
-        return jax.random.uniform(key, (len(self.model.B) + len(self.model.A),))
 
-    def _perceive(self, state: Array, uniforms: Array) -> Percept:
-        model = self.model
-        outcomes = [
-            _draw(table, [state[p] for p in model.A_dependencies[m]], uniforms[len(model.B) + m])
-            for m, table in enumerate(model.A)
-        ]
-        reward = jnp.zeros(()) if self.reward is None else self.reward[tuple(state)]
-        done = jnp.array(False) if self.terminal is None else self.terminal[tuple(state)] != 0
-        return Percept(state, jnp.stack(outcomes), reward, done)
+@compiled(group=lambda model, *_: model.structure)
+def _reset(model: Model, terminal: Array | None, key: Array) -> Percept:
+    uniforms = jax.random.uniform(key, (len(model.B) + len(model.A),))
+    state = jnp.stack([logs.draw(prior, uniforms[f]) for f, prior in enumerate(model.D)])
+    return _percept(model, terminal, state, None, uniforms, reward=jnp.zeros(()))
+
+
+@compiled(group=lambda model, *_: model.structure)
+def _step(
+    model: Model,
+    on_arrival: Array | None,
+    terminal: Array | None,
+    key: Array,
+    state: Array,
+    action: Array,
+) -> Percept:
+    uniforms = jax.random.uniform(key, (len(model.B) + len(model.A),))
+    columns = pick(jnp.asarray(model.structure.factor_actions), action)
+    reached = [
+        _draw(table, [*(state[p] for p in model.B_dependencies[f]), columns[f]], uniforms[f])
+        for f, table in enumerate(model.B)
+    ]
+    reward = jnp.zeros(())
+    if on_arrival is not None:
+        reward = on_arrival[tuple(reached)]
+    elif model.reward is not None:
+        reward = model.reward[(*(state[f] for f in model.structure.reward_dependencies), action)]
+    return _percept(model, terminal, jnp.stack(reached), action, uniforms, reward)
+
+
+def _percept(
+    model: Model,
+    terminal: Array | None,
+    state: Array,
+    action: Array | None,
+    uniforms: Array,
+    reward: Array,
+) -> Percept:
+    """Draw each modality's outcome, by the last of the `uniforms`."""
+    outcomes = []
+    for m, controls in enumerate(model.structure.A_action_dependencies):
+        parents = [state[f] for f in model.A_dependencies[m]]
+        if controls and action is None:
+            outcomes.append(jnp.int32(MISSING))
+            continue
+        if controls and action is not None:
+            parents.append(pick(jnp.asarray(model.structure.modality_actions[:, m]), action))
+        outcomes.append(_draw(model.A[m], parents, uniforms[len(model.B) + m]))
+    done = jnp.array(False) if terminal is None else terminal[tuple(state)] != 0
+    return Percept(state, jnp.stack(outcomes), reward, done)
 
 
 def check_environment(model: Model, environment: Any) -> None:

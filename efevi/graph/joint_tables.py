@@ -27,6 +27,12 @@ class StateScores(NamedTuple):
     """Those that depend on the action or on the state that it is taken in."""
     on_state: Float[Array, "*steps states"]
     """Those that depend only on the state reached."""
+    on_arrival: Float[Array, "*steps states actions"] | None = None
+    """Those on the state reached and the action, unless they are averaged into `on_action`."""
+
+    def plus(self, other: "StateScores") -> "StateScores":
+        pairs = zip(self, other, strict=True)
+        return StateScores._make(b if a is None else a if b is None else a + b for a, b in pairs)
 
 
 class JointTables:
@@ -37,10 +43,12 @@ class JointTables:
     moves : Sparse
         p(x' | x, u), with entries of shape (branches, states, actions). A *branch* is one of the
         next states that a column lists. In a dense table it is the next state itself.
+    sum_product : bool
+        How log-messages are averaged over the moves (see `average`).
     """
 
-    def __init__(self, schedule: Schedule, axes: Sequence[str]) -> None:
-        self.schedule, self.axes = schedule, tuple(axes)
+    def __init__(self, schedule: Schedule, axes: Sequence[str], sum_product: bool = False) -> None:
+        self.schedule, self.axes, self.sum_product = schedule, tuple(axes), sum_product
         self.shape = tuple(schedule.sizes[edge] for edge in axes)
         self.size = math.prod(self.shape)
         transitions = [schedule.transitions[edge] for edge in axes]
@@ -72,11 +80,22 @@ class JointTables:
 
         departing = [term for term in terms if term.departs]
         on_action = table(departing, edges.previous, actions) if departing else jnp.zeros((1, 1))
-        if acting := [term for term in terms if not (term.departs or term.arrives)]:
-            reached = table(acting, edges.state, actions)[self.moves.indices, jnp.arange(actions)]
-            on_action += logs.expect(self.moves.probs, reached, 0)
+        acting = [term for term in terms if not (term.departs or term.arrives)]
+        on_arrival = table(acting, edges.state, actions) if acting else None
+        if on_arrival is not None and not self.sum_product:
+            on_action += logs.expect(self.moves.probs, self.on_branches(0, on_arrival), 0)
+            on_arrival = None
         arriving = [term for term in terms if term.arrives]
-        return StateScores(on_action, table(arriving, edges.state, 1)[:, 0])
+        return StateScores(on_action, table(arriving, edges.state, 1)[:, 0], on_arrival)
+
+    def on_branches(
+        self, on_state: Array | int, on_arrival: Float[Array, "states actions"] | None
+    ) -> Float[Array, "branches states actions"]:
+        """What each move meets of the values on the states reached, and on those and the action."""
+        if on_arrival is None:
+            return pick(jnp.asarray(on_state), self.moves.indices)
+        actions = jnp.arange(on_arrival.shape[1])
+        return (on_arrival.T + on_state)[actions, self.moves.indices]
 
     def before_moves(
         self, values: Float[Array, " states"], sum_product: bool

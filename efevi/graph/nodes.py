@@ -23,10 +23,13 @@ class Step(Record):
         0 at the first future step of an episode.
     is_last : bool scalar
         Whether this is the last step of the plan.
+    model : Model
+        The model that is being planned with. For an agent, it holds what has been learned so far.
     """
 
     time: Array
     is_last: Array
+    model: Any = None
 
 
 class Node(Record, kw_only=True):
@@ -125,12 +128,16 @@ class GoalReward(Goal):
     sum_product = False
 
 
+class Reward(Potential):
+    """r(x, u), on the states that a step leaves and its action."""
+
+
 class Mask(Potential):
     """−inf for the actions that a state forbids."""
 
 
 class Ambiguity(Potential):
-    """−H[p(y | x)], on the states that an observation reads."""
+    """−H[p(y | x)], on the edges that an observation reads."""
 
     epistemic = True
 
@@ -161,12 +168,8 @@ class Novelty(Node):
         return jnp.tensordot(drawn, self.gain, 1, precision="highest")
 
 
-class Observation(Conditional):
-    """p(y | x)."""
-
-
-class Transition(Conditional):
-    """p(x' | x, u). `columns` gives the table's column for each joint action."""
+class TableNode(Conditional):
+    """A table of the model. If it reads the action, `columns` has its column for each joint one."""
 
     columns: Any
 
@@ -184,3 +187,11 @@ class Transition(Conditional):
         if ACTION not in self.inputs or self.columns.tolist() == list(range(array.shape[-1])):
             return array  # Picking would only copy it.
         return pick(array, jnp.asarray(self.columns), -1)
+
+
+class Observation(TableNode):
+    """p(y | x', u)."""
+
+
+class Transition(TableNode):
+    """p(x' | x, u)."""

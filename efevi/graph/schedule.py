@@ -36,7 +36,7 @@ class Term:
     @property
     def arrives(self) -> bool:
         """Whether the node depends only on where the step ends."""
-        return not self.departs and edges.ACTION not in self.node.reads
+        return not self.departs and edges.ACTION not in self.roots
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from efevi.compilation import compiled
 from efevi.errors import Status, check_type
 from efevi.graph.edges import ACTION
 from efevi.graph.nodes import Transition
 from efevi.model.belief import Belief, read_belief
 from efevi.model.events import INVALID, MISSING, Observation, read_action, read_observation
-from efevi.model.model import TABLES, Model, remembered
+from efevi.model.model import TABLES, Model, remembered, without_labels
 from efevi.probability import joint, logs
 from efevi.probability.joint import Axes, Block, Conditional
-from efevi.probability.tables import Table, column_probs, likelihood, rearrange
+from efevi.probability.tables import Table, column_probs, likelihood, pick, rearrange
 from efevi.pytree import is_traced, map_alike
 
 MAX_JOINT_STATES = 2**22
@@ -65,11 +66,24 @@ def update(model: Model, belief: Any, observation: Any, action: Any = None) -> B
 def filter_step(model: Model, belief: Belief, seen: Observation, action: Action) -> Belief:
     """`update` on inputs already read, without waiting for it. The action may be `MISSING`."""
     taken = None if action is None or is_traced(action) else int(np.asarray(action))
+    if not is_traced(action) and taken in (None, MISSING):
+        _check_needs_no_action(model, seen)
     log_blocks, diagnostics = _update(
         _tables_to_filter(model, taken), belief.log_blocks, seen, action
     )
     exact = belief.exact and _keeps_correlations(model, *[b.axes for b in belief.log_blocks])
     return Belief(log_blocks, diagnostics, model.structure, exact)
+
+
+def _check_needs_no_action(model: Model, seen: Observation) -> None:
+    for m, controls in enumerate(model.structure.A_action_dependencies):
+        if controls and not is_traced(seen):
+            weights = seen.evidence and seen.evidence[m]
+            if seen.indices[m] >= 0 or (weights is not None and np.ptp(weights) > 0):
+                raise ValueError(
+                    f"Modality {model.modalities[m].name!r} depends on the last action, and there "
+                    "was none. Give the action, or None for this modality."
+                )
 
 
 def check_possible(
@@ -105,7 +119,9 @@ def _tables_to_filter(model: Model, action: int | None) -> Model:
         else _column(model, f, int(model.structure.factor_actions[action, f]))
         for f, table in enumerate(model.B)
     ]
-    return model.with_tables(**dict.fromkeys(TABLES) | {"A": model.A, "B": tuple(B)})
+    return without_labels(model).with_tables(
+        **dict.fromkeys(TABLES) | {"A": model.A, "B": tuple(B)}
+    )
 
 
 @remembered
@@ -136,12 +152,12 @@ def prior_belief(model: Model) -> Belief:
     return Belief(log_blocks, prior.diagnostics, model.structure, _keeps_correlations(model))
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static=1, group=lambda groups, log_blocks: log_blocks[0].values.shape)
 def _regrouped(groups: tuple[Axes, ...], log_blocks: tuple[Block, ...]) -> tuple[Block, ...]:
     return tuple(joint.marginal(log_blocks, group, in_logs=True) for group in groups)
 
 
-@jax.jit
+@compiled(group=lambda model, *_: model.structure)
 def _update(
     model: Model, before: tuple[Block, ...], seen: Observation, action: Action
 ) -> tuple[tuple[Block, ...], Array]:
@@ -149,11 +165,16 @@ def _update(
     groups = belief_groups(model)
     prior = [joint.marginal(before, group, in_logs=True).values for group in groups]
     out_of_range = jnp.any(seen.indices == INVALID)
+    taken = jnp.asarray(MISSING if action is None else action)
     if action is not None:
-        prior = _predict(model, list(map(Block, groups, prior)), jnp.asarray(action))
-        out_of_range |= (action < MISSING) | (action >= model.num_actions)
+        prior = [block.values for block in predict(model, list(map(Block, groups, prior)), taken)]
+        out_of_range |= (taken < MISSING) | (taken >= model.num_actions)
+    if any(model.structure.A_action_dependencies):
+        is_early = jnp.array(list(map(bool, model.structure.A_action_dependencies))) & (taken < 0)
+        out_of_range |= jnp.any(is_early & (seen.indices >= 0))
+        seen = seen.where(~is_early)
 
-    within, across = _messages(model, seen, groups)
+    within, across = _messages(model, seen, taken, groups)
     posterior, by_group = zip(*map_alike(_condition, prior, within), strict=True)
     evidence = sum(by_group)
     for message in across:
@@ -176,8 +197,8 @@ def _update(
     return tuple(blocks), jnp.array([0 - evidence, 0 - accuracy, status], float)
 
 
-def _predict(model: Model, blocks: Sequence[Block], action: Array) -> list[Array]:
-    """Each block's values one step on, unless the action is missing."""
+def predict(model: Model, blocks: Sequence[Block], action: Array) -> list[Block]:
+    """Each block of log-probabilities one step on, unless the action is missing."""
 
     def inputs_of(group: Axes) -> tuple[list[Transition], Block]:
         # Parents are numbered from 0 and outputs from −1, so that groups of one shape look alike.
@@ -199,15 +220,22 @@ def _predict(model: Model, blocks: Sequence[Block], action: Array) -> list[Array
         after = joint.predict(steps, inputs[1:], [step.output for step in steps], in_logs=True)
         return jnp.where(action >= 0, after.values, unmoved)
 
-    return map_alike(move, [inputs_of(b.axes) for b in blocks], [b.values for b in blocks])
+    groups = [block.axes for block in blocks]
+    moved = map_alike(move, map(inputs_of, groups), [block.values for block in blocks])
+    return list(map(Block, groups, moved))
 
 
 def _messages(
-    model: Model, seen: Observation, groups: Sequence[Axes]
+    model: Model, seen: Observation, action: Array, groups: Sequence[Axes]
 ) -> tuple[list[Array], list[Block]]:
     """The log-likelihood on each group, and those that read more than one."""
     soft = seen.evidence or [None] * len(model.A)
-    values = map_alike(_log_likelihood, model.A, jnp.unstack(seen.indices), soft)
+    columns = pick(jnp.asarray(model.structure.modality_actions), action)
+    tables = [
+        rearrange(model.A[m], partial(pick, index=columns[m], axis=-1)) if controls else model.A[m]
+        for m, controls in enumerate(model.structure.A_action_dependencies)
+    ]
+    values = map_alike(_log_likelihood, tables, jnp.unstack(seen.indices), soft)
     within = {group: jnp.zeros([model.factors[f].size for f in group]) for group in groups}
     across = []
     for message in map(Block, model.A_dependencies, values):

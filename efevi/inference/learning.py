@@ -5,17 +5,19 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from efevi.compilation import compiled
 from efevi.errors import check_number, check_option
 from efevi.inference.filtering import Action, filter_step, prior_belief, update
 from efevi.model.belief import Belief, read_belief
 from efevi.model.events import MISSING, Observation, read_action, read_observation
 from efevi.model.inputs import per_variable
-from efevi.model.model import Model
+from efevi.model.model import Model, without_labels
 from efevi.probability import logs
 from efevi.probability.tables import Sparse
-from efevi.pytree import Record, static
+from efevi.pytree import PyTree, Record, is_traced, static
 
 Counts = dict[str, dict[int, Array]]
 """By table name, then by the number of the modality or factor."""
@@ -63,7 +65,9 @@ class Learning(Record):
             for place, mask in enumerate(masks):
                 if mask is not None:
                     _check_learnable(model, name, place, mask)
-                    chosen.setdefault(name, {})[place] = mask
+                    chosen.setdefault(name, {})[place] = (
+                        mask if is_traced(mask) else np.asarray(mask)
+                    )
         return chosen
 
 
@@ -112,7 +116,6 @@ def learn(
     )
 
 
-@jax.jit
 def learn_step(
     model: Model,
     belief: Belief,
@@ -121,13 +124,11 @@ def learn_step(
     learning: Learning,
     first: Model,
 ) -> Model:
-    def surprise(varied: Model) -> Array:
-        return filter_step(varied, belief, seen, action).free_energy
+    """`learn` on inputs already read."""
+    belief = belief.replace(structure=model.structure.without_labels)
+    return _learn(_step_surprise, model, (belief, seen, action), learning, "AB", first)
 
-    return _learned(model, surprise, learning.masks(model, "AB"), learning, first)
 
-
-@jax.jit
 def learn_trial(
     model: Model, seen: Observation, actions: Array, learning: Learning, first: Model
 ) -> Model:
@@ -135,29 +136,53 @@ def learn_trial(
 
     `seen` has time on axis 0, and `actions[t]` follows `seen[t]`.
     """
-
-    def surprise(varied: Model) -> Array:
-        def one_step(belief: Belief, event: tuple[Observation, Array]) -> tuple[Belief, Array]:
-            belief = filter_step(varied, belief, *event)
-            return belief, belief.free_energy
-
-        before = jnp.concatenate([jnp.array([MISSING]), actions])[: len(seen.indices)]
-        return lax.scan(one_step, prior_belief(varied), (seen, before))[1].sum()
-
     names = "ABD" if learning.when == "trial" else "D"
-    return _learned(model, surprise, learning.masks(model, names), learning, first)
+    return _learn(_trial_surprise, model, (seen, actions), learning, names, first)
 
 
-def _learned(
+def _step_surprise(model: Model, belief: Belief, seen: Observation, action: Action) -> Array:
+    return filter_step(model, belief, seen, action).free_energy
+
+
+def _trial_surprise(model: Model, seen: Observation, actions: Array) -> Array:
+    def one_step(belief: Belief, event: tuple[Observation, Array]) -> tuple[Belief, Array]:
+        belief = filter_step(model, belief, *event)
+        return belief, belief.free_energy
+
+    before = jnp.concatenate([jnp.array([MISSING]), actions])[: len(seen.indices)]
+    return lax.scan(one_step, prior_belief(model), (seen, before))[1].sum()
+
+
+def _learn(
+    surprise: Callable[..., Array],
     model: Model,
-    surprise: Callable[[Model], Array],
-    masks: Counts,
+    events: PyTree,
     learning: Learning,
+    names: str,
     first: Model,
 ) -> Model:
-    """The expected count of an entry is the derivative of log p(observations) in its log."""
-    if not masks:
+    """Update the tables in `names` from ``surprise(model, *events)``, which is −log p(events)."""
+    if not (masks := learning.masks(model, names)):
         return model
+    models = (without_labels(model), without_labels(first))
+    learned = _updated(surprise, *models, events, masks, learning.rate, learning.forgetting)
+    return model.with_tables(**learned)
+
+
+@compiled(static=1, group=lambda surprise, model, *_: model.structure)
+def _updated(
+    surprise: Callable[..., Array],
+    model: Model,
+    first: Model,
+    events: PyTree,
+    masks: Counts,
+    rate: Array,
+    forgetting: Array,
+) -> dict[str, PyTree]:
+    """The new tables and counts, by name.
+
+    The expected count of an entry θ is ∂ log p(events) / ∂ log θ.
+    """
 
     def with_entries(base: Model, entries: Counts, prefix: str = "") -> Model:
         tables = {
@@ -173,14 +198,14 @@ def _learned(
 
     def log_evidence(shifts: Counts) -> Array:
         varied = jax.tree.map(lambda table, shift: table * jnp.exp(shift), chosen(model), shifts)
-        return -surprise(with_entries(model, varied))
+        return -surprise(with_entries(model, varied), *events)
 
     evidence, expected = jax.value_and_grad(log_evidence)(
         jax.tree.map(jnp.zeros_like, chosen(model))
     )
 
     def add(counts: Array, new: Array, start: Array, mask: Any) -> Array:
-        change = learning.rate * new - learning.forgetting * (counts - start)
+        change = rate * new - forgetting * (counts - start)
         return counts + jnp.where((counts > 0) & (evidence > -jnp.inf) & (mask != 0), change, 0)
 
     def mean(table: Array, counts: Array, mask: Any) -> Array:
@@ -189,4 +214,5 @@ def _learned(
 
     counts = jax.tree.map(add, chosen(model, "p"), expected, chosen(first, "p"), masks)
     tables = jax.tree.map(mean, chosen(model), counts, masks)
-    return with_entries(with_entries(model, tables), counts, "p")
+    learned = with_entries(with_entries(model, tables), counts, "p")
+    return {name: getattr(learned, name) for table in masks for name in (table, f"p{table}")}

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from efevi.compilation import compiled
 from efevi.errors import check_number, whole_number
 from efevi.interop.conventions import sequence
 from efevi.interop.reading import from_pymdp, plan_options
@@ -171,7 +172,7 @@ def _marginals(model: Model, belief: Any, member: int) -> list[Any]:
     return [q.astype(float_dtype()) for q in read_belief(model, belief)]
 
 
-@jax.jit
+@compiled(group=lambda agent, member, marginals, gamma: tuple(q.shape for q in marginals))
 def _infer_policies(agent: Any, member: int, marginals: list[Any], gamma: float) -> Any:
     """pymdp's own q(π), −G and E for one member of an agent."""
 

@@ -8,15 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from efevi.compilation import compiled
 from efevi.errors import MEMORY_LIMIT, check_number, check_option, whole_number
 from efevi.graph.nodes import Node
 from efevi.interop.reading import Layout, Tables, check_policies, read_agent, term_weights
-from efevi.planners.plan import plan
+from efevi.model.belief import read_belief
+from efevi.planners.plan import Settings, make_plan, read_nodes
 from efevi.planners.planner import Planner, check_planner
 from efevi.planners.ties import Ties, check_ties
+from efevi.planners.weights import read_weights
 from efevi.probability import logs
+from efevi.pytree import PyTree
 
-Search = Callable[..., tuple[Array, dict[str, Array]]]
+Decision = tuple[Array, dict[str, Array]]
+"""pymdp's `q_pi`, and the extras that it adds to its `info`."""
 
 FLOORED = 1e-12
 """pymdp floors probabilities at 2e-16, so where it means 0 it leaves numbers smaller than this."""
@@ -26,10 +31,13 @@ class _Manner(NamedTuple):
     """How an agent scores and chooses. It is static, like the agent's own flags."""
 
     layout: Layout
+    settings: Settings
     epistemic: float
     novelty: float
     takes_best_sequence: bool
     samples_a_sequence: bool
+    one_by_one: bool
+    """`vmap` runs both sides of every branch, which undoes the work that the lattices skip."""
 
 
 def policy_search(
@@ -41,7 +49,7 @@ def policy_search(
     factorised: bool = True,
     ties: Ties = "soonest",
     memory_limit: float = MEMORY_LIMIT,
-) -> Search:
+) -> Callable[..., Decision]:
     """A hook with which a pymdp agent of ``policy_len=1`` acts as one of ``policy_len=horizon``.
 
     Pass it as ``pymdp.envs.rollout(..., policy_search=hook)``, or call ``hook(agent, qs)`` in
@@ -70,38 +78,34 @@ def policy_search(
     check_number("discount", discount, 0, 1)
     check_ties(ties)
     check_planner(planner)
-    is_contingent = planner is not None and planner.is_contingent
-    make_plan = partial(
-        plan,
-        horizon=horizon,
-        planner=planner,
-        discount=discount,
-        nodes=nodes,
-        factorised=factorised,
-        ties=ties,
-        memory_limit=memory_limit,
+    settings = Settings(horizon, planner, (), factorised, ties, memory_limit)
+    return partial(_search, settings, discount, read_nodes(nodes))
+
+
+def _search(
+    settings: Settings,
+    discount: float,
+    nodes: tuple[Node, ...],
+    agent: Any,
+    qs: Sequence[Array],
+    rng_key: Array | None = None,
+) -> Decision:
+    layout, tables = read_agent(agent)
+    _check_agent(agent, layout, tables)
+    _check_beliefs(agent, qs)
+    is_contingent = settings.planner is not None and settings.planner.is_contingent
+    # A contingent plan has no sequences: pymdp draws from its first decision, as it stands.
+    by_sequence = agent.sampling_mode == "full" and not is_contingent
+    samples = agent.action_selection == "stochastic"
+    manner = _Manner(
+        layout,
+        settings,
+        **term_weights(agent),
+        takes_best_sequence=by_sequence and not samples,
+        samples_a_sequence=by_sequence and samples,
+        one_by_one=is_contingent or agent.batch_size == 1,
     )
-
-    @partial(jax.jit, static_argnums=0)
-    def decide_all(manner: _Manner, *inputs: Any) -> Any:
-        return _over_batch(partial(_decide, make_plan, manner), inputs, is_contingent)
-
-    def search(agent: Any, qs: Sequence[Array], rng_key: Any = None) -> Any:
-        layout, tables = read_agent(agent)
-        _check_agent(agent, layout, tables)
-        _check_beliefs(agent, qs)
-        # A contingent plan has no sequences: pymdp draws from its first decision, as it stands.
-        by_sequence = agent.sampling_mode == "full" and not is_contingent
-        samples = agent.action_selection == "stochastic"
-        manner = _Manner(
-            layout,
-            **term_weights(agent),
-            takes_best_sequence=by_sequence and not samples,
-            samples_a_sequence=by_sequence and samples,
-        )
-        return decide_all(manner, tables, list(qs), agent.gamma, agent.alpha)
-
-    return search
+    return _decide_all(manner, discount, nodes, tables, list(qs), agent.gamma, agent.alpha)
 
 
 def _check_agent(agent: Any, layout: Layout, tables: Tables) -> None:
@@ -129,11 +133,14 @@ def _check_beliefs(agent: Any, qs: Sequence[Array]) -> None:
         )
 
 
-def _over_batch(function: Callable[..., Any], inputs: tuple[Any, ...], one_by_one: bool) -> Any:
-    """`vmap` runs both sides of every branch, which undoes the work that the lattices skip."""
-    if one_by_one or len(inputs[-1]) == 1:
-        return jax.lax.map(lambda member: function(*member), inputs)
-    return jax.vmap(function)(*inputs)
+@compiled(static=1, group=lambda manner, discount, nodes, tables, *_: tables["A"][0].shape)
+def _decide_all(
+    manner: _Manner, discount: Array, nodes: tuple[Node, ...], *batch: PyTree
+) -> Decision:
+    decide = partial(_decide, manner, discount, nodes)
+    if manner.one_by_one:
+        return jax.lax.map(lambda member: decide(*member), batch)
+    return jax.vmap(decide)(*batch)
 
 
 def _without_floor(probs: Array) -> Array:
@@ -142,13 +149,14 @@ def _without_floor(probs: Array) -> Array:
 
 
 def _decide(
-    make_plan: Callable[..., Any],
     manner: _Manner,
+    discount: Array,
+    nodes: tuple[Node, ...],
     tables: Tables,
     qs: list[Array],
     gamma: Array,
     alpha: Array,
-) -> tuple[Array, dict[str, Array]]:
+) -> Decision:
     """One member's `q_pi` and extras."""
     habits = tables["action_prior"]
     if manner.samples_a_sequence:
@@ -156,15 +164,14 @@ def _decide(
         gamma, habits = gamma * alpha, (habits / habits.max()) ** alpha
     B = [_without_floor(table) for table in tables["B"]]
     model = manner.layout.model(tables | {"B": B, "action_prior": logs.normalise(habits)})
-    belief = [_without_floor(q[-1]) for q in qs]
-    found = make_plan(
-        model, belief, gamma=gamma, epistemic=manner.epistemic, novelty=manner.novelty
-    )
+    belief = read_belief(model, [_without_floor(q[-1]) for q in qs])
+    weights = read_weights(model, gamma, discount, manner.novelty, manner.epistemic)
+    found = make_plan(model, belief, weights, nodes, manner.settings, steps_left=None, time=None)
     q_pi = found.action_probs
     if manner.takes_best_sequence:
         q_pi = jax.nn.one_hot(found.action, model.num_actions)
     if manner.samples_a_sequence:
         # The agent will raise q_pi to the power α once more.
-        q_pi = logs.softmax(logs.log(q_pi) / jnp.where(alpha > 0, alpha, 1))
+        q_pi = logs.softmax(found.log_action_probs / jnp.where(alpha > 0, alpha, 1))
     names = ("action_probs", "policy", "efe", "exact", "merged", "status")
     return q_pi, {name: getattr(found, name) for name in names}

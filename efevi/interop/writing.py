@@ -35,8 +35,8 @@ def to_pymdp(model: Model, *, policy_len: int = 1, **options: Any) -> Any:
     Raises
     ------
     ValueError
-        If the model has a goal, an action mask or a −inf in C, or if pymdp would have to list
-        more than 2,000,000 policies.
+        If the model has a goal, a reward, an action mask, a −inf in C or a modality that depends on
+        the action, or if pymdp would have to list more than 2,000,000 policies.
     """
     if not isinstance(model, Model):
         raise TypeError(f"model must be an efevi.Model, not {type(model).__name__}.")
@@ -68,6 +68,16 @@ def to_pymdp(model: Model, *, policy_len: int = 1, **options: Any) -> Any:
 def _check_expressible(model: Model) -> None:
     if model.goal is not None:
         raise ValueError("pymdp has no state goal. Take the goal out, and say it through C.")
+    if model.reward is not None:
+        raise ValueError(
+            "pymdp has no reward on state and action. Take it out, and say it through C."
+        )
+    for m, controls in enumerate(model.structure.A_action_dependencies):
+        if controls:
+            raise ValueError(
+                f"pymdp has no A_action_dependencies, and A[{m}] depends on the last action. Add a "
+                "factor that records that action, and let the modality read it."
+            )
     if model.action_mask is not None:
         raise ValueError("pymdp has no action_mask. Take it out, and let B ignore those actions.")
     for m, table in enumerate(model.C or ()):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from efevi.compilation import compiled
 from efevi.errors import Status, check_memory
 from efevi.model.inputs import per_variable, read_distribution, to_device
 from efevi.model.model import Model, remembered
@@ -90,7 +91,7 @@ class Belief(Record):
         """One probability vector per factor."""
         factors = range(len(self.structure.factors))
         return _joints(
-            self.log_blocks, tuple((factor,) for factor in factors), self.diagnostics.ndim - 1
+            tuple((factor,) for factor in factors), self.diagnostics.ndim - 1, self.log_blocks
         )
 
     def joint(self, *factors: int | str) -> Array:
@@ -99,7 +100,7 @@ class Belief(Record):
         axes = tuple(position(named, key, "factor") for key in factors or range(len(named)))
         size = math.prod(named[f].size for f in axes) * (self.diagnostics.size // len(DIAGNOSTICS))
         check_memory("The joint of these factors", 4 * size, "Ask for fewer factors.")
-        return _joints(self.log_blocks, (axes,), self.diagnostics.ndim - 1)[0]
+        return _joints((axes,), self.diagnostics.ndim - 1, self.log_blocks)[0]
 
     def __getitem__(self, factor: int | str) -> Array:
         return self.marginals[position(self.structure.factors, factor, "factor")]
@@ -131,12 +132,12 @@ def _likeliest(factor: Variable, probs: np.ndarray, most: int = 5) -> str:
     return f"{factor.name}={{{', '.join(shown + ['...'] * (len(states) > most))}}}"
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@compiled(static=2, group=lambda wanted, batch_axes, blocks: blocks[0].values.shape)
 def _joints(
-    log_blocks: tuple[Block, ...], wanted: tuple[Axes, ...], batch_axes: int
+    wanted: tuple[Axes, ...], batch_axes: int, log_blocks: tuple[Block, ...]
 ) -> list[Array]:
     if batch_axes:
-        return jax.vmap(lambda blocks: _joints(blocks, wanted, batch_axes - 1))(log_blocks)
+        return jax.vmap(partial(_joints, wanted, batch_axes - 1))(log_blocks)
     return [jnp.exp(marginal(log_blocks, axes, in_logs=True).values) for axes in wanted]
 
 

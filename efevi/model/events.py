@@ -1,6 +1,7 @@
 """Read an observation or an action, given by index or by label."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -41,6 +42,10 @@ def read_observation(structure: Structure, observation: Any) -> Observation:
     if getattr(observation, "ndim", 0) == 1 and not is_traced(observation):
         observation = np.asarray(observation).tolist()
     entries = _entries(modalities, observation)
+    # A simulator gives −1 for a modality that needs an action, before there has been one.
+    for place, controls in enumerate(structure.A_action_dependencies):
+        if controls and _is_missing(entries[place]):
+            entries[place] = None
     evidence = [_soft_evidence(m, entry) for m, entry in zip(modalities, entries, strict=True)]
     indices = [
         MISSING if entry is None or soft is not None else _index(modality, entry, "outcome")
@@ -122,17 +127,38 @@ def read_action(structure: Structure, action: Any) -> Any:
 
 def read_action_if_any(structure: Structure, action: Any) -> Any:
     """As `read_action`, where None and `MISSING` also stand for no action."""
-    if action is None or (isinstance(action, int | np.integer) and action == MISSING):
-        return MISSING
-    if isinstance(action, jax.Array | np.ndarray) and action.size == 1 and not is_traced(action):
-        return read_action_if_any(structure, action.item())
-    return read_action(structure, action)
+    return MISSING if _is_missing(action) else read_action(structure, action)
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, jax.Array | np.ndarray) and value.size == 1 and not is_traced(value):
+        value = value.item()
+    return value is None or (isinstance(value, int | np.integer) and bool(value == MISSING))
+
+
+def stack_actions(structure: Structure, actions: Any) -> Any:
+    """Check a sequence of actions, and return their joint indices as a vector."""
+    if isinstance(actions, jax.Array) and is_traced(actions):
+        return jax.vmap(partial(read_action, structure))(actions)
+    entries = np.asarray(actions).tolist() if hasattr(actions, "shape") else actions
+    read = [read_action_if_any(structure, action) for action in entries]
+    return (jnp if is_traced(read) else np).array(read, np.int32)
 
 
 def stack_observations(structure: Structure, observations: Any) -> Observation:
     """Check a sequence of observations, and put time on axis 0."""
     if isinstance(observations, Observation):
         return observations
+    if isinstance(observations, jax.Array) and is_traced(observations):
+        return jax.vmap(partial(read_observation, structure))(observations)
+    if isinstance(observations, np.ndarray | jax.Array) and observations.dtype.kind in "iu":
+        indices = np.asarray(observations)
+        indices = indices[:, None] if indices.ndim == 1 else indices
+        sizes = [modality.size for modality in structure.modalities]
+        if indices.size and indices.shape[1:] == (len(sizes),):
+            for row in indices[((indices < MISSING) | (indices >= sizes)).any(1)][:1].tolist():
+                read_observation(structure, [None if index == MISSING else index for index in row])
+            return Observation(indices.astype(np.int32))
     read = [read_observation(structure, observation) for observation in observations]
     if len({jax.tree.structure(observation) for observation in read}) != 1:
         raise ValueError(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from efevi.model.model import Model
-from efevi.model.rules import chances_of
+from efevi.model.rules import chances_of, takes
 from efevi.probability.tables import Sparse
 
 MAX_STATES = 2_000_000
@@ -16,9 +16,9 @@ def from_functions(
     start: Any,
     actions: Sequence[Hashable],
     step: Callable[[Any, Any], Any],
-    observe: Callable[[Any], Any],
+    observe: Callable[..., Any],
     *,
-    reward: Callable[[Any], float] | None = None,
+    reward: Callable[..., float] | None = None,
     goal: Callable[[Any], float] | None = None,
     max_states: int = MAX_STATES,
 ) -> Model:
@@ -34,15 +34,18 @@ def from_functions(
     step : callable
         ``step(state, action)`` gives the next state, or a dictionary of probabilities.
     observe : callable
-        ``observe(state)`` gives the outcome, or a dictionary of probabilities.
+        ``observe(state)`` gives the outcome, or a dictionary of probabilities. If it has a
+        parameter named ``action``, it is also given the action that led to the state.
     reward : callable, optional
-        ``reward(outcome)`` gives its log-preference, C.
+        ``reward(outcome)`` gives its log-preference, C. If it has a parameter named ``action``,
+        ``reward(state, action)`` instead gives what that action pays in that state.
     goal : callable, optional
         ``goal(state)`` says whether a last state meets the goal.
     max_states : int
         Give up past this many states, in case there is no end to them.
     """
     states, outcomes = _Columns(), _Columns()
+    sees_action, pays_action = takes(observe, "action"), takes(reward, "action")
     starts = {states.number(state): chance for state, chance in chances_of(start).items()}
     for state in states.values:  # The list grows as new states are found.
         if len(states.values) > max_states:
@@ -50,17 +53,27 @@ def from_functions(
                 f"The step function reaches more than max_states={max_states:,} states. "
                 "Check that they are finite, or raise the limit."
             )
-        outcomes.add(observe(state))
+        if not sees_action:
+            outcomes.add(observe(state))
         for action in actions:
+            if sees_action:
+                outcomes.add(observe(state, action=action))
             states.add(step(state, action))
     count = len(states.values)
     prior = np.zeros(count)
     prior[list(starts)] = list(starts.values())
+    preferences = payments = None
+    if reward is not None and pays_action:
+        payments = [[reward(state, action=action) for action in actions] for state in states.values]
+    elif reward is not None:
+        preferences = [[reward(outcome) for outcome in outcomes.values]]
     return Model(
-        [outcomes.table(count)],
+        [outcomes.table(count, len(actions)) if sees_action else outcomes.table(count)],
         [states.table(count, len(actions))],
-        None if reward is None else [[reward(outcome) for outcome in outcomes.values]],
+        preferences,
         [prior],
+        A_action_dependencies=[[0] if sees_action else []],
+        reward=payments,
         goal=None if goal is None else [goal(state) for state in states.values],
         states={"state": _as_labels(states.values)},
         outcomes={"outcome": _as_labels(outcomes.values)},

@@ -56,7 +56,7 @@ def per_variable(
 
 
 def _read(structure: Structure, name: str, value: Any) -> Any:
-    if name in ("goal", "action_prior", "action_mask"):
+    if name in ("goal", "reward", "action_prior", "action_mask"):
         return None if value is None else _read_single(structure, name, value)
     if value is None and name not in ("A", "B", "D"):
         return None
@@ -78,7 +78,8 @@ def _read_entry(structure: Structure, name: str, place: int, entry: Any) -> Any:
 
     axes = _axes(structure, name[-1], place)
     table = validation.as_table(title, entry)
-    if name[-1] == "B" and table.shape[: len(axes) - 1] == tuple(a.size for a in axes[:-1]):
+    has_action = name[-1] == "B" or (name[-1] == "A" and structure.A_action_dependencies[place])
+    if has_action and table.shape[: len(axes) - 1] == tuple(a.size for a in axes[:-1]):
         table = rearrange(table, lambda part: part.reshape(*part.shape[: len(axes) - 1], -1))
     source = (
         "" if name == "pD" else f"That follows from {name[-1]}_dependencies and the sizes in B."
@@ -102,12 +103,14 @@ def _axes(structure: Structure, table: str, place: int) -> list[Variable]:
     factors = structure.factors
     if table == "D":
         return [factors[place]]
-    if table == "A":
-        return [structure.modalities[place], *(factors[f] for f in structure.A_dependencies[place])]
-    controls = [structure.controls[c] for c in structure.B_action_dependencies[place]]
-    joint = Variable("action", math.prod(control.size for control in controls))
-    action = controls[0] if len(controls) == 1 else joint
-    return [factors[place], *(factors[f] for f in structure.B_dependencies[place]), action]
+    drawn = (structure.modalities if table == "A" else factors)[place]
+    states = [factors[f] for f in getattr(structure, f"{table}_dependencies")[place]]
+    controls = [
+        structure.controls[c] for c in getattr(structure, f"{table}_action_dependencies")[place]
+    ]
+    if len(controls) == 1 or (table == "A" and not controls):
+        return [drawn, *states, *controls]
+    return [drawn, *states, Variable("action", math.prod(control.size for control in controls))]
 
 
 def _by_label(variable: Variable, entry: Any) -> Any:
@@ -143,10 +146,12 @@ def _read_single(structure: Structure, name: str, value: Any) -> Any:
         )
         validation.check_entries(name, table, axes, most=1)
         return table
-    axes = [*(structure.factors[f] for f in structure.mask_dependencies), structure.action]
-    validation.check_shape(
-        name, table, axes, "Its axes are mask_dependencies, then the joint action."
-    )
+    parents = "reward_dependencies" if name == "reward" else "mask_dependencies"
+    axes = [*(structure.factors[f] for f in getattr(structure, parents)), structure.action]
+    validation.check_shape(name, table, axes, f"Its axes are {parents}, then the joint action.")
+    if name == "reward":
+        validation.check_log_weights(name, table, axes)
+        return table
     if not is_traced(table) and not np.isin(table, (0, 1)).all():
         raise ValueError(
             "action_mask must hold only True and False. For weights, use action_prior."

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from efevi.errors import listing, whole_number
 from efevi.model.structure import Dependencies, Variable, position, variables
@@ -49,48 +51,84 @@ def check_transition_axes(name: str, table: Any, parent_sizes: tuple[int, ...]) 
         raise ValueError(f"{name} has shape {table.shape}, but it must be {expected}. {fix}")
 
 
-def controls_of(
-    action_shapes: Sequence[tuple[int, ...]], given: Any, labels: Any, sizes: Any
-) -> tuple[tuple[Variable, ...], Dependencies]:
-    """The controls, and which of them drive each factor.
+class ActionAxes(NamedTuple):
+    """The axes that follow the state axes in each A or each B, and the controls given for them."""
 
-    `action_shapes` holds the axes of each B that follow its state axes.
-    """
+    name: str
+    shapes: list[tuple[int, ...]]
+    given: Any
+
+    @classmethod
+    def of(cls, name: str, tables: Sequence[Any], states: Dependencies, given: Any) -> "ActionAxes":
+        pairs = zip(tables, states, strict=True)
+        return cls(name, [table.shape[1 + len(parents) :] for table, parents in pairs], given)
+
+    def controls(self, named: Sequence[Variable]) -> Dependencies:
+        nothing = ((),) * len(self.shapes)
+        return dependencies(
+            f"{self.name}_action_dependencies", self.given, nothing, named, "control"
+        )
+
+    def check(self, controls: Dependencies, sizes: Sequence[int]) -> None:
+        """A table has one axis for each of its controls, or one for all of them."""
+        for place, (own, shape) in enumerate(zip(controls, self.shapes, strict=True)):
+            expected = tuple(sizes[control] for control in own)
+            if (own or self.name == "B") and shape not in (expected, (math.prod(expected),)):
+                raise ValueError(
+                    f"{self.name}[{place}] has action axes of shape {shape}, but "
+                    f"{self.name}_action_dependencies[{place}] = {list(own)} needs {expected}."
+                )
+
+
+def controls_of(
+    B: ActionAxes, A: ActionAxes, labels: Any, sizes: Any
+) -> tuple[tuple[Variable, ...], Dependencies, Dependencies]:
+    """The controls, which of them drive each factor, and which each modality depends on."""
     if labels is not None and not isinstance(labels, Mapping):
         labels = {"action": labels}
-    if given is None:
-        return _one_control_per_factor(action_shapes, labels)
-
-    if sizes is None and labels is not None and None not in labels.values():
+    if is_default := B.given is None:
+        B, sizes = B._replace(given=_one_control_per_factor(B.shapes, labels)), None
+    elif sizes is None and labels is not None and None not in labels.values():
         sizes = [len(values) for values in labels.values()]
-    numbered = [key for keys in given for key in keys if not isinstance(key, str)]
-    count = len(sizes or labels or ()) or 1 + int(max(numbered, default=0))
+    lists = [
+        keys for keys in (*B.given, *(() if A.given is None else A.given)) if np.iterable(keys)
+    ]
+    numbered = [key for keys in lists for key in keys if not isinstance(key, str)]
+    count = 1 + int(max(numbered, default=0))
+    if not is_default:
+        count = len(sizes or labels or ()) or count
     named = [Variable(str(name), 0) for name in labels or range(count)]
-    drivers = dependencies(
-        "B_action_dependencies", given, ((),) * len(action_shapes), named, "control"
-    )
+    drivers = B.given if is_default else B.controls(named)
+    sensed = A.controls(named)
     if sizes is None:
-        found = {
-            control: size
-            for controls, shape in zip(drivers, action_shapes, strict=True)
-            if len(controls) == len(shape)
-            for control, size in zip(controls, shape, strict=True)
-        }
-        sizes = [found.get(control, 1) for control in range(count)]
+        sizes = _sizes_shown([*sensed, *drivers], [*A.shapes, *B.shapes], count)
     sizes = [whole_number("num_controls", size) for size in sizes]
-    for factor, (controls, shape) in enumerate(zip(drivers, action_shapes, strict=True)):
-        expected = tuple(sizes[control] for control in controls)
-        if shape not in (expected, (math.prod(expected),)):
-            raise ValueError(
-                f"B[{factor}] has action axes of shape {shape}, but "
-                f"B_action_dependencies[{factor}] = {list(controls)} needs {expected}."
-            )
-    return _counted(variables("actions", labels, sizes)), drivers
+    if is_default:
+        # A factor with one action does not follow a control that only a sensor depends on.
+        pairs = zip(drivers, B.shapes, strict=True)
+        drivers = tuple(own if own and (sizes[own[0]],) == shape else () for own, shape in pairs)
+    B.check(drivers, sizes)
+    A.check(sensed, sizes)
+    return _counted(variables("actions", labels, sizes)), drivers, sensed
+
+
+def _sizes_shown(
+    controls: Sequence[tuple[int, ...]], shapes: Sequence[tuple[int, ...]], count: int
+) -> list[int]:
+    """Each control's size in the last table that has a longer axis than 1 for it alone."""
+    found = {
+        control: size
+        for own, shape in zip(controls, shapes, strict=True)
+        if len(own) == len(shape)
+        for control, size in zip(own, shape, strict=True)
+        if size > 1
+    }
+    return [found.get(control, 1) for control in range(count)]
 
 
 def _one_control_per_factor(
     action_shapes: Sequence[tuple[int, ...]], labels: Mapping[str, Any] | None
-) -> tuple[tuple[Variable, ...], Dependencies]:
+) -> Dependencies:
     for factor, shape in enumerate(action_shapes):
         if len(shape) != 1:
             looks = (
@@ -100,14 +138,12 @@ def _one_control_per_factor(
                 "or give B_action_dependencies"
             )
             raise ValueError(f"B[{factor}] must be laid out as {B_LAYOUT}, but it {looks}.")
-    sizes = [shape[0] for shape in action_shapes]
-    if labels is not None and len(labels) != len(sizes):
-        # Only the factors that offer a choice need to be labelled.
-        free = [factor for factor, size in enumerate(sizes) if size > 1] or [0]
-        drivers = tuple((free.index(f),) if f in free else () for f in range(len(sizes)))
-        return _counted(variables("actions", labels, [sizes[f] for f in free])), drivers
-    drivers = tuple((factor,) for factor in range(len(sizes)))
-    return _counted(variables("actions", labels, sizes)), drivers
+    factors = range(len(action_shapes))
+    if labels is None or len(labels) == len(factors):
+        return tuple((factor,) for factor in factors)
+    # Only the factors that offer a choice need to be labelled.
+    free = [factor for factor in factors if action_shapes[factor] != (1,)] or [0]
+    return tuple((free.index(factor),) if factor in free else () for factor in factors)
 
 
 def _counted(controls: tuple[Variable, ...]) -> tuple[Variable, ...]:

@@ -15,7 +15,7 @@ from efevi.model.structure import Dependencies, Structure, Variable, variables
 from efevi.probability.tables import Table
 from efevi.pytree import Result
 
-TABLES = ("A", "B", "C", "D", "pA", "pB", "pD", "goal", "action_prior", "action_mask")
+TABLES = ("A", "B", "C", "D", "pA", "pB", "pD", "goal", "reward", "action_prior", "action_mask")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -40,16 +40,22 @@ class Model:
     B_action_dependencies : list of lists, optional
         The controls that drive each factor, one action axis of B each, so that factors can share
         a control. By default each factor has its own.
+    A_action_dependencies : list of lists, optional
+        The controls of the last action that each modality depends on, one last axis of A each.
+        Before the first action, such a modality can only be missing.
     num_controls : list of int, optional
-        The size of each control, needed only if B's action axes are already flattened.
+        The size of each control, needed only if the action axes are already flattened.
     goal : array, one axis per factor in `goal_dependencies`, optional
         The probability that each state at the last step meets the goal.
+    reward : array, shape (states of `reward_dependencies`..., joint actions), optional
+        What each action pays in the state that it is taken in. It counts as a preference, and a
+        `Simulator` pays it.
     action_prior : array, shape (joint actions,), optional
         The prior over the action at every step. An action with prior 0 is never chosen.
     action_mask : bool array, shape (states of `mask_dependencies`..., joint actions), optional
         Which actions each state allows. An action must be allowed in every possible state.
-    goal_dependencies, mask_dependencies : list, optional
-        The factors that the goal and the mask read. All of them by default.
+    goal_dependencies, reward_dependencies, mask_dependencies : list, optional
+        The factors that the goal, the reward and the mask read. All of them by default.
     pA, pB, pD : list of arrays or None, optional
         Dirichlet counts, shaped like their tables. A table whose entry is None is not learned.
     states, outcomes : dict, optional
@@ -66,6 +72,7 @@ class Model:
     pB: tuple[Any, ...] | None
     pD: tuple[Any, ...] | None
     goal: Array | None
+    reward: Array | None
     action_prior: Array | None
     action_mask: Array | None
     structure: Structure
@@ -78,11 +85,14 @@ class Model:
         D: Any = None,
         *,
         A_dependencies: Any = None,
+        A_action_dependencies: Any = None,
         B_dependencies: Any = None,
         B_action_dependencies: Any = None,
         num_controls: Sequence[int] | None = None,
         goal: Any = None,
         goal_dependencies: Any = None,
+        reward: Any = None,
+        reward_dependencies: Any = None,
         action_prior: Any = None,
         action_mask: Any = None,
         mask_dependencies: Any = None,
@@ -112,9 +122,12 @@ class Model:
         for f, table in enumerate(B):
             sizes = tuple(factors[parent].size for parent in moved_by[f])
             layout.check_transition_axes(f"B[{f}]", table, sizes)
-        action_shapes = [table.shape[1 + len(moved_by[f]) :] for f, table in enumerate(B)]
-        controls, drivers = layout.controls_of(
-            action_shapes, B_action_dependencies, actions, num_controls
+        seen_by = layout.dependencies("A_dependencies", A_dependencies, (every,) * len(A), factors)
+        controls, drivers, sensed = layout.controls_of(
+            layout.ActionAxes.of("B", B, moved_by, B_action_dependencies),
+            layout.ActionAxes.of("A", A, seen_by, A_action_dependencies),
+            actions,
+            num_controls,
         )
 
         def read_by(name: str, keys: Any) -> tuple[int, ...]:
@@ -124,15 +137,15 @@ class Model:
             factors=factors,
             modalities=variables("outcomes", outcomes, [table.shape[0] for table in A]),
             controls=controls,
-            A_dependencies=layout.dependencies(
-                "A_dependencies", A_dependencies, (every,) * len(A), factors
-            ),
+            A_dependencies=seen_by,
+            A_action_dependencies=sensed,
             B_dependencies=moved_by,
             B_action_dependencies=drivers,
             goal_dependencies=read_by("goal_dependencies", goal_dependencies),
             mask_dependencies=read_by("mask_dependencies", mask_dependencies),
+            reward_dependencies=read_by("reward_dependencies", reward_dependencies),
         )
-        given = (A, B, C, D, pA, pB, pD, goal, action_prior, action_mask)
+        given = (A, B, C, D, pA, pB, pD, goal, reward, action_prior, action_mask)
         tables = read_tables(structure, dict(zip(TABLES, given, strict=True)))
         self.__dict__.update(tables, structure=structure)
 
@@ -200,6 +213,10 @@ class Model:
         model.__dict__.update(zip(TABLES, tables, strict=True), structure=structure)
         return model
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The tables and the structure, without what has been worked out from them."""
+        return {name: self.__dict__[name] for name in (*TABLES, "structure")}
+
     def __setattr__(self, name: str, value: Any) -> None:
         raise dataclasses.FrozenInstanceError(f"A Model is immutable. Use replace({name}=...).")
 
@@ -224,3 +241,9 @@ def remembered(work_out: Callable[..., Result]) -> Callable[..., Result]:
         return results[key]
 
     return recall
+
+
+@remembered
+def without_labels(model: Model) -> Model:
+    """The model as compiled code gets it, so that new labels compile nothing."""
+    return model.with_tables(structure=model.structure.without_labels)

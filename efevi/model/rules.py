@@ -25,6 +25,7 @@ def from_rules(
     preferences: Mapping[str, Any] | None = None,
     prior: Mapping[str, Any] | None = None,
     goal: Rule | None = None,
+    reward: Rule | None = None,
     allowed: Rule | None = None,
     **options: Any,
 ) -> Model:
@@ -42,13 +43,14 @@ def from_rules(
     transitions : dict
         A rule for the next value of each factor. A factor without one never changes.
     observations : dict
-        A rule for the outcome of each modality.
+        A rule for the outcome of each modality. A control that it takes is that of the last action.
     preferences, prior : dict, optional
         C and D by name, such as ``{"feedback": {"correct": 3}}`` and ``{"cell": "start"}``.
     goal : callable, optional
         Whether, or how probably, a last state meets the goal.
-    allowed : callable, optional
-        Whether a state allows an action. It takes factors and ``action``, the joint action.
+    reward, allowed : callable, optional
+        What an action pays in a state, and whether the state allows it. Each takes factors, and
+        either controls or ``action``, the joint action.
     **options
         Further keywords of `Model`.
     """
@@ -66,7 +68,8 @@ def from_rules(
         )
 
     sensors = [
-        _Rule(f"observations[{m.name!r}]", observations[m.name], factors) for m in modalities
+        _Rule(f"observations[{m.name!r}]", observations[m.name], factors, controls)
+        for m in modalities
     ]
     moves = {
         name: _Rule(f"transitions[{name!r}]", rule, factors, controls)
@@ -78,15 +81,20 @@ def from_rules(
     if goal is not None:
         rule = _Rule("goal", goal, factors)
         options.update(goal=rule.numbers(), goal_dependencies=_names(rule.parents))
-    if allowed is not None:
-        rule = _Rule("allowed", allowed, factors, [Variable("action", 0)])
-        options["mask_dependencies"] = _names(rule.parents)
+    given = (("reward", "reward", reward), ("action_mask", "allowed", allowed))
+    on_actions = {table: (title, rule) for table, title, rule in given if rule is not None}
+    for table, (title, function) in on_actions.items():
+        rule = _Rule(
+            title, function, factors, _action_inputs(function, controls, Variable("action", 0))
+        )
+        options[f"{table.removeprefix('action_')}_dependencies"] = _names(rule.parents)
     model = Model(
         A,
         B,
         preferences,
         prior,
         A_dependencies=[_names(rule.parents) for rule in sensors],
+        A_action_dependencies=[_names(rule.controls) for rule in sensors],
         B_dependencies=[_names(moves[f.name].parents if f.name in moves else [f]) for f in factors],
         B_action_dependencies=[
             _names(moves[f.name].controls if f.name in moves else []) for f in factors
@@ -96,9 +104,38 @@ def from_rules(
         actions=actions,
         **options,
     )
-    if allowed is None:
-        return model
-    return model.replace(action_mask=_Rule("allowed", allowed, factors, [model.action]).numbers())
+    return model.replace(
+        **{table: _by_joint_action(model, *given) for table, given in on_actions.items()}
+    )
+
+
+def _action_inputs(
+    function: Rule, controls: Sequence[Variable], joint: Variable
+) -> Sequence[Variable]:
+    return [joint] if takes(function, "action") else controls
+
+
+def _by_joint_action(model: Model, title: str, function: Rule) -> np.ndarray:
+    """The numbers of a rule, with an axis for each factor that it reads and one for the action."""
+    structure = model.structure
+    rule = _Rule(
+        title, function, model.factors, _action_inputs(function, structure.controls, model.action)
+    )
+    table = rule.numbers()
+    if takes(function, "action"):
+        return table
+    values = [structure.control_values[:, structure.controls.index(c)] for c in rule.controls]
+    columns = np.ravel_multi_index(values, [c.size for c in rule.controls]) if values else 0
+    flat = table.reshape(*table.shape[: len(rule.parents)], -1)
+    return flat[..., np.broadcast_to(columns, model.num_actions)]
+
+
+def takes(function: Any, parameter: str) -> bool:
+    """Whether a function has a parameter of this name. Built-in ones may not say."""
+    try:
+        return parameter in inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
 
 
 def state_table(title: str, function: Rule, factors: Sequence[Variable]) -> np.ndarray:

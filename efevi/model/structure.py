@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -100,23 +100,38 @@ def position(named: Sequence[Variable], key: Any, kind: str) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Structure:
-    """The static part of a model. Models with equal structures share compiled code."""
+    """The static part of a model. Models whose structures differ only in labels share code."""
 
     factors: tuple[Variable, ...]
     modalities: tuple[Variable, ...]
     controls: tuple[Variable, ...]
     A_dependencies: Dependencies
+    A_action_dependencies: Dependencies
     B_dependencies: Dependencies
     B_action_dependencies: Dependencies
     goal_dependencies: tuple[int, ...]
     mask_dependencies: tuple[int, ...]
+    reward_dependencies: tuple[int, ...]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The fields alone. The hash of a string differs from one process to the next."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @cached_property
     def _hash(self) -> int:
-        return hash(tuple(getattr(self, field.name) for field in dataclasses.fields(self)))
+        return hash(tuple(self.__getstate__().values()))
 
     def __hash__(self) -> int:
         return self._hash
+
+    @cached_property
+    def without_labels(self) -> "Structure":
+        """Every variable named by its number, and no value labelled."""
+        numbered: dict[str, Any] = {
+            kind: variables(kind, None, [variable.size for variable in getattr(self, kind)])
+            for kind in ("factors", "modalities", "controls")
+        }
+        return _first_equal(dataclasses.replace(self, **numbered))
 
     @cached_property
     def num_actions(self) -> int:
@@ -134,12 +149,20 @@ class Structure:
     @cached_property
     def factor_actions(self) -> np.ndarray:
         """The index into the last axis of each B under each joint action."""
-        values = np.zeros((self.num_actions, len(self.factors)), np.int32)
-        for factor, controls in enumerate(self.B_action_dependencies):
+        return self._columns(self.B_action_dependencies)
+
+    @cached_property
+    def modality_actions(self) -> np.ndarray:
+        """The same for each A, and 0 for one that has no action axis."""
+        return self._columns(self.A_action_dependencies)
+
+    def _columns(self, dependencies: Dependencies) -> np.ndarray:
+        columns = np.zeros((self.num_actions, len(dependencies)), np.int32)
+        for table, controls in enumerate(dependencies):
             for control in controls:
-                values[:, factor] *= self.controls[control].size
-                values[:, factor] += self.control_values[:, control]
-        return values
+                columns[:, table] *= self.controls[control].size
+                columns[:, table] += self.control_values[:, control]
+        return columns
 
     @cached_property
     def action(self) -> Variable:
@@ -163,3 +186,9 @@ class Structure:
         """The controlled factors, and all that their dynamics are linked to."""
         groups = linked_groups(range(len(self.factors)), self.dynamic_links)
         return union(group for group in groups if self.factor_actions[:, group].any())
+
+
+@lru_cache(maxsize=256)
+def _first_equal(structure: Structure) -> Structure:
+    """One object for equal structures, which compiled code then recognises without comparing."""
+    return structure

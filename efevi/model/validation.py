@@ -143,12 +143,16 @@ def check_preferences(name: str, table: Any, modality: Variable) -> None:
             f"{name} has shape {table.shape}, but the modality has {modality.size} outcomes. "
             f"Give ({modality.size},), or (steps, {modality.size}) for one row per step."
         )
+    check_log_weights(name, table, [Variable("step", len(table)), modality][-table.ndim :])
+
+
+def check_log_weights(name: str, table: Any, axes: Sequence[Variable]) -> None:
+    """Refuse NaN and +inf."""
     if not is_traced(table) and not (table < LARGEST).all():
         place = _first(~(table < LARGEST))
-        axes = [Variable("step", len(table)), modality][-table.ndim :]
         raise ValueError(
             f"{name} holds {table[place]:g} at {_place(axes, place)}. "
-            "A log-preference must be finite, or -inf to forbid the outcome."
+            "A preference must be finite, or -inf to forbid that entry."
         )
 
 

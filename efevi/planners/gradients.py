@@ -43,8 +43,8 @@ def stopped(problem: Problem) -> Problem:
         observations=_stop(schedule.observations),
         log_action_prior=_stop(schedule.log_action_prior),
     )
-    belief, gamma, discount = _stop((problem.belief, problem.gamma, problem.discount))
-    return dataclasses.replace(problem, belief=belief, gamma=gamma, discount=discount)
+    names = ("belief", "gamma", "discount", "model")
+    return dataclasses.replace(problem, **{name: _stop(getattr(problem, name)) for name in names})
 
 
 def _stop(tree: Result) -> Result:

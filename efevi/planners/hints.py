@@ -57,9 +57,10 @@ def _may_be_positive(weight: float) -> bool:
 
 @remembered
 def _has_bans(model: Model) -> bool:
-    if model.goal is not None or model.action_mask is not None or is_traced(model.C):
+    tables = [table for table in (*(model.C or ()), model.reward) if table is not None]
+    if model.goal is not None or model.action_mask is not None or is_traced(tables):
         return True
-    return any(np.isneginf(np.asarray(c)).any() for c in model.C or () if c is not None)
+    return any(np.isneginf(np.asarray(table)).any() for table in tables)
 
 
 def _is_path_certain(model: Model, belief: Belief) -> bool | None:

@@ -45,10 +45,12 @@ def widest_posterior(model: Model) -> int:
     if all(map(_is_deterministic, model.B)):
         return 0
     bound = states = math.prod(factor.size for factor in model.factors)
-    for table in model.A:
+    for table, controls in zip(model.A, model.structure.A_action_dependencies, strict=True):
         if isinstance(table, Sparse) and not is_traced(table):
-            per_outcome = np.bincount(np.asarray(table.indices)[np.asarray(table.probs) > 0]).max()
-            bound = min(bound, int(per_outcome) * states // math.prod(table.shape[1:]))
+            actions = table.shape[-1] if controls else 1
+            events = np.asarray(table.indices, int) * actions + np.arange(actions)
+            per_outcome = int(np.bincount(events[np.asarray(table.probs) > 0]).max())
+            bound = min(bound, per_outcome * states * actions // math.prod(table.shape[1:]))
     return bound
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from efevi.errors import MEMORY_LIMIT, NoPlanError, check_type, whole_number
 from efevi.graph.nodes import Node
 from efevi.model.belief import Belief, read_belief
-from efevi.model.model import Model, remembered
+from efevi.model.model import Model, remembered, without_labels
 from efevi.planners import default
 from efevi.planners.hints import Hints, find_hints
 from efevi.planners.planner import Planner, check_planner
@@ -19,6 +21,7 @@ from efevi.planners.result import Plan
 from efevi.planners.ties import Ties, check_ties
 from efevi.planners.weights import Weights, read_weights
 from efevi.pytree import is_traced
+from efevi.wiring import TERM_KINDS
 
 
 def plan(
@@ -44,7 +47,7 @@ def plan(
 
     The posterior over action sequences is q(π) ∝ p(π) exp(−γ G(π)), where
 
-        G = Σ_t discount^t (− preference − epistemic × (entropy − ambiguity) − novelty)
+        G = Σ_t discount^t (− preference − reward − epistemic × (entropy − ambiguity) − novelty)
 
     and the first step has t = 0. The call compiles itself, and works under `jit`, `vmap` and
     `grad`.
@@ -133,11 +136,19 @@ def make_plan(
     horizon, named = settings.horizon, settings.planner
     hints = settings.hints or hints_for(model, belief, weights, named)
     planner = named or default.default_planner(model, hints)
+    steps = min(horizon, _if_visible(steps_left, horizon))
+    check_preference_rows(model, _if_visible(time, 0) + steps)
+    keeps_labels = names_variables(nodes, settings.without)
+    tables, shared_horizon = _prepared(model, planner, horizon, hints.has_novelty, keeps_labels)
+    if is_traced(steps_left):
+        steps_left = jnp.minimum(jnp.asarray(steps_left), horizon)
+    elif shared_horizon or steps_left is not None:
+        steps_left = np.int32(min(steps, 2**31 - 1))
     decides_later = not named and default.must_decide_later(model, hints, horizon)
     options = Options(
         planner,
         hints._replace(has_bans=True) if nodes else hints,
-        horizon,
+        shared_horizon or horizon,
         settings.without,
         settings.factorised,
         settings.ties,
@@ -145,10 +156,8 @@ def make_plan(
         may_search=decides_later or settings.hints is not None,
         decides_later=decides_later,
     )
-    steps = min(horizon, _if_visible(steps_left, horizon))
-    check_preference_rows(model, _if_visible(time, 0) + steps)
     inputs = Inputs(
-        _tables_to_plan(model, planner, hints.has_novelty),
+        tables,
         belief.log_blocks,
         weights.packed,
         steps_left,
@@ -157,13 +166,20 @@ def make_plan(
         nodes,
         # A user's node is written for the whole model, so it cannot be given a cut one.
         None if nodes else find_reach(model, belief, steps),
+        model if nodes else None,
     )
     summary, stored, needs_search = summarise(options, inputs)
     # A search takes seconds to compile, so it is left out until a plan turns out to need it.
     if needs_search is not None and (is_traced(needs_search) or needs_search):
         options = options._replace(may_search=True)
         summary, stored, _ = summarise(options, inputs)
-    return Plan(summary, stored, inputs, options, belief.exact or settings.factorised)
+    is_exact = belief.exact or settings.factorised
+    return Plan(summary, stored, inputs, options, model.structure, horizon, is_exact)
+
+
+def names_variables(nodes: Sequence[Node], without: Sequence[str]) -> bool:
+    """Whether compiled code must know the model's names, because these arguments use them."""
+    return bool(nodes) or not TERM_KINDS.issuperset(without)
 
 
 def hints_for(model: Model, belief: Belief, weights: Weights, planner: Planner | None) -> Hints:
@@ -176,10 +192,15 @@ def _if_visible(number: Any, otherwise: int) -> int:
 
 
 @remembered
-def _tables_to_plan(model: Model, planner: Planner, has_novelty: bool) -> Model:
-    """The planner's layout, without the tables that a plan does not read: each costs time."""
+def _prepared(
+    model: Model, planner: Planner, horizon: int, has_novelty: bool, keeps_labels: bool
+) -> tuple[Model, int | None]:
+    """The tables that a plan reads, in the planner's layout, and its `shared_horizon`."""
     unread = ("D", "pD") if has_novelty else ("D", "pA", "pB", "pD")
-    return planner.layout(model).with_tables(**dict.fromkeys(unread))
+    tables = planner.layout(model).with_tables(**dict.fromkeys(unread))
+    return tables if keeps_labels else without_labels(tables), planner.shared_horizon(
+        model, horizon
+    )
 
 
 def read_names(names: str | Sequence[str]) -> tuple[str, ...]:
@@ -210,7 +231,7 @@ def _why_no_plan(result: Plan, model: Model, steps: int) -> str:
         causes.append("has no chance of meeting the goal at its last step")
     if model.action_mask is not None or model.action_prior is not None:
         causes.append("takes an action that action_mask or action_prior forbids")
-    if model.C is not None or not causes:
+    if model.C is not None or model.reward is not None or not causes:
         causes.append("risks an outcome or state that is forbidden by a log-weight of -inf")
     reasons = ", or ".join(causes)
     if result.merged > 0:

@@ -7,6 +7,8 @@ from efevi.planners.problem import Problem
 from efevi.planners.solution import Report, Solution
 from efevi.wiring import Form
 
+LONGEST_UNSHARED, MOST_PADDING = 8, 256
+
 
 class Planner:
     """Frozen settings that can solve a problem. See `VMP`, `OpenLoop` and `ClosedLoop`."""
@@ -15,6 +17,8 @@ class Planner:
     """Whether its plans react to outcomes, rather than being sequences of actions."""
     wanted_hints: ClassVar[tuple[str, ...]] = ()
     """The optional fields of `Hints` that it reads."""
+    horizons_per_doubling: ClassVar[int] = 2
+    """How many different horizons are compiled between one power of 2 and the next."""
 
     def form_for(self, model: Model) -> Form:
         """Which nodes the model's graph gets."""
@@ -23,6 +27,13 @@ class Planner:
     def layout(self, model: Model) -> Model:
         """The same model, with its tables dense or sparse as suits the planner."""
         return model
+
+    def shared_horizon(self, model: Model, horizon: int) -> int | None:
+        """The horizon, no shorter than this one, whose code it runs. None if it has its own."""
+        if horizon <= LONGEST_UNSHARED:
+            return None
+        step = min(2 ** (horizon.bit_length() - 1) // self.horizons_per_doubling, MOST_PADDING)
+        return horizon + -horizon % step
 
     def solve(self, problem: Problem) -> tuple[Solution, Report]:
         """Pass the messages. This is traced, and must refuse first what would not fit in memory."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,7 +24,7 @@ from efevi.planners.reach import Reach, cut_block, cut_model
 from efevi.planners.ties import PlanOrder, Ties
 from efevi.probability import joint, logs
 from efevi.probability.joint import Axes, Block
-from efevi.pytree import PyTree, float_dtype
+from efevi.pytree import PyTree, Result, anywhere_in_batch, float_dtype, zeros_if
 from efevi.wiring import Form, factor_graph
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class Options(NamedTuple):
     planner: "Planner"
     hints: Hints
     horizon: int
+    """The steps that are compiled. `Inputs.steps_left` says how many of them count."""
     without: tuple[str, ...]
     factorised: bool
     ties: Ties
@@ -62,6 +63,8 @@ class Inputs(NamedTuple):
     time: ArrayLike | None
     nodes: tuple[Node, ...]
     reach: Reach | None
+    whole_model: Model | None
+    """The model as the user holds it, if there are nodes that may read it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +83,8 @@ class Problem:
     discount: Array
     steps_left: Array | int
     time: Array | int
+    model: Model | None
+    """As in `Step`."""
 
     @property
     def horizon(self) -> int:
@@ -120,11 +125,34 @@ class Problem:
         return self.discount ** (self.steps_left - 1)
 
     def step(self, t: Array) -> Step:
-        return Step(self.time + t, t == self.steps_left - 1)
+        return Step(
+            self.time + jnp.minimum(t, self.steps_left - 1), t == self.steps_left - 1, self.model
+        )
 
     def is_over(self, t: Array) -> Array | bool:
         """Whether a step lies past the end of the episode. Plainly False if none can."""
         return not isinstance(self.steps_left, int) and t >= self.steps_left
+
+    def scan(
+        self,
+        one_step: Callable[[PyTree, Array, PyTree], tuple[PyTree, Result]],
+        carry: PyTree,
+        steps: PyTree = None,
+        reverse: bool = False,
+    ) -> Result:
+        """Stack the results of ``carry, result = one_step(carry, t, steps[t])``.
+
+        Steps past the end cost nothing, leave the carry as it is, and give zeros.
+        """
+
+        def unless_over(old: PyTree, step: tuple[Array, PyTree]) -> tuple[PyTree, Result]:
+            if self.is_over(step[0]) is False:
+                return one_step(old, *step)
+            skip = ~anywhere_in_batch(step[0] < self.steps_left)
+            new, result = zeros_if(skip, one_step, old, *step)
+            return jax.tree.map(partial(jnp.where, skip), old, new) if reverse else new, result
+
+        return lax.scan(unless_over, carry, (self.times, steps), reverse=reverse)[1]
 
     def discounted(self, t: Array, score: Array) -> Array:
         """discount^t × score. Steps past the end of the episode score nothing."""
@@ -256,6 +284,7 @@ def problem_of(options: Options, inputs: Inputs) -> Problem:
         if steps_left is None
         else jnp.clip(steps_left, 1, options.horizon).astype(jnp.int32),
         time=0 if inputs.time is None else jnp.asarray(inputs.time).astype(jnp.int32),
+        model=inputs.whole_model,
     )
 
 

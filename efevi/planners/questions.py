@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from efevi.compilation import compiled
 from efevi.errors import Status
 from efevi.graph import edges
 from efevi.graph.nodes import Potential
@@ -26,6 +27,7 @@ class Summary(NamedTuple):
     """What every call computes. The diagnostics share one array, which makes the call faster."""
 
     action_probs: Float[Array, "*batch actions"]
+    log_action_probs: Float[Array, "*batch actions"]
     policy: Int[Array, "*batch steps"]
     action: Int[Array, "*batch"]
     efe: Float[Array, "*batch"]
@@ -55,7 +57,7 @@ class Alternatives(NamedTuple):
     terms: dict[str, Array]
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static=1, group=lambda options, inputs: inputs.model.structure)
 def summarise(options: Options, inputs: Inputs) -> tuple[Summary, Stored | None, Array | None]:
     """Solve a question. Returns its summary, its solution and `Report.needs_search`."""
     if options.decides_later:
@@ -71,13 +73,15 @@ def summarise(options: Options, inputs: Inputs) -> tuple[Summary, Stored | None,
     found = {"status": status, "mode": problem.order.mode(action_probs, merits), **report._asdict()}
     energies = free_energy[None] if report.free_energy is None else report.free_energy
     diagnostics = jnp.append(jnp.array([found[name] for name in DIAGNOSTICS], float), energies)
+    log_probs = log_weights - logs.peak(log_weights)
+    log_probs -= logs.finite(logs.logsumexp(log_probs))
     summary = Summary(
-        action_probs, _until_the_end(problem, policy), policy[0], 0 - score, diagnostics
+        action_probs, log_probs, _until_the_end(problem, policy), policy[0], 0 - score, diagnostics
     )
     return summary, Stored(type(solution), solution.messages), report.needs_search
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@compiled(static=3, group=lambda question, axes, options, inputs, *_: inputs.model.structure)
 def detail(
     question: Callable[..., Result],
     batch_axes: int,
@@ -94,6 +98,7 @@ def detail(
             lambda *asked: detail(question, 0, *asked, None, policy), options, inputs
         )
     stored = stored or summarise(options, inputs)[1]
+    assert stored is not None
     return question(
         stored.kind.restore(problem_of(options, inputs), stored.messages), inputs, policy
     )

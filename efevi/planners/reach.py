@@ -135,6 +135,7 @@ def cut_model(model: Model, reach: Reach) -> Model:
             for c, kept in zip(model.C, reach.outcomes, strict=True)
         ),
         goal=jax.tree.map(lambda goal: _cut(goal, of(structure.goal_dependencies)), model.goal),
+        reward=jax.tree.map(lambda r: _cut(r, of(structure.reward_dependencies)), model.reward),
         action_mask=jax.tree.map(
             lambda m: _cut(m, of(structure.mask_dependencies)), model.action_mask
         ),

@@ -5,18 +5,21 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import jax
 import networkx as nx
 import numpy as np
 from jax import Array
 
 from efevi.graph.schedule import Schedule, compile_schedule
+from efevi.model.structure import Structure
 from efevi.planners import questions
 from efevi.planners.closed_loop.contingent import ContingentPlan
 from efevi.planners.methods import PASSES, Method
 from efevi.planners.planner import Planner
 from efevi.planners.problem import Inputs, Options, graph_of
 from efevi.planners.questions import DIAGNOSTICS, Alternatives, Stored, Summary
-from efevi.pytree import Record, Result, static, visible
+from efevi.pytree import Record, Result, first_rows, static, visible
+from efevi.wiring import labelled_term
 
 
 class Plan(Record):
@@ -30,6 +33,8 @@ class Plan(Record):
     _stored: Stored | None
     _inputs: Inputs
     _options: Options = static()
+    _structure: Structure = static()
+    _horizon: int = static()
     _has_exact_belief: bool = static()
 
     @property
@@ -38,12 +43,17 @@ class Plan(Record):
         return self._summary.action_probs
 
     @property
+    def log_action_probs(self) -> Array:
+        """log q(u₁), which stays finite where `action_probs` only rounds to 0."""
+        return self._summary.log_action_probs
+
+    @cached_property
     def policy(self) -> Array:
         """The best sequence, shape (horizon,), with ties broken as `ties` says.
 
         For `ClosedLoop`, the actions taken if the most probable outcome always follows.
         """
-        return self._summary.policy
+        return self._cut(self._summary.policy)
 
     @property
     def action(self) -> Array:
@@ -130,6 +140,17 @@ class Plan(Record):
         """The same plan in little memory. Each detail of it then solves the problem again."""
         return self.replace(_stored=None)
 
+    def _cut(self, arrays: Result, axis: int = 0) -> Result:
+        """Leave out the steps that were compiled past the horizon."""
+        axis += self.efe.ndim
+        return jax.tree.map(lambda array: first_rows(array, self._horizon, axis), arrays)
+
+    def _named(self, terms: dict[str, Array]) -> dict[str, Array]:
+        if self._inputs.model.structure == self._structure:
+            return terms
+        form = self.planner.form_for(self._inputs.model)
+        return {labelled_term(name, self._structure, form): terms[name] for name in terms}
+
     def _compute(self, question: Callable[..., Result]) -> Result:
         asked = (self._options, self._inputs, self._stored, self._summary.policy)
         return questions.detail(question, self.efe.ndim, *asked)
@@ -137,7 +158,7 @@ class Plan(Record):
     @cached_property
     def action_marginals(self) -> Array:
         """q(u_t) at every step, shape (horizon, actions)."""
-        return self._compute(questions.action_marginals)
+        return self._cut(self._compute(questions.action_marginals))
 
     @cached_property
     def mean_efe(self) -> Array:
@@ -147,17 +168,18 @@ class Plan(Record):
     @cached_property
     def states(self) -> list[Array]:
         """For each factor, its prediction after each step of `policy`, shape (horizon, states)."""
-        return self._compute(questions.states)
+        return self._cut(self._compute(questions.states))
 
     @cached_property
     def terms(self) -> dict[str, Array]:
         """Each node's share of G at each step of `policy`, by name. Empty for `ClosedLoop`."""
-        return self._compute(questions.terms)
+        return self._named(self._cut(self._compute(questions.terms)))
 
     @cached_property
     def alternatives(self) -> Alternatives:
         """For each first action, its best sequence, its G and its terms."""
-        return self._compute(questions.alternatives)
+        policies, efe, terms = self._compute(questions.alternatives)
+        return Alternatives(self._cut(policies, 1), efe, self._named(self._cut(terms, 1)))
 
     @property
     def is_contingent(self) -> bool:
@@ -169,13 +191,15 @@ class Plan(Record):
         """The `ContingentPlan` of a `ClosedLoop` planner."""
         if not self.is_contingent:
             raise ValueError("Only ClosedLoop makes a contingent plan. Pass planner=ClosedLoop().")
-        structure = self._inputs.model.structure
-        return ContingentPlan(**self._compute(questions.contingent), structure=structure)
+        parts = self._compute(questions.contingent)
+        outcomes = parts.pop("outcomes")
+        return ContingentPlan(**self._cut(parts), outcomes=outcomes, structure=self._structure)
 
     @cached_property
     def graph(self) -> nx.DiGraph:
         """The time slice that ran, as a networkx graph."""
-        return graph_of(self._options, self._inputs)
+        model = self._inputs.model.with_tables(structure=self._structure)
+        return graph_of(self._options, self._inputs._replace(model=model))
 
     @property
     def schedule(self) -> Schedule:
@@ -186,16 +210,16 @@ class Plan(Record):
 
     @property
     def action_label(self) -> Any:
-        return self._inputs.model.action.label(self.action)
+        return self._structure.action.label(self.action)
 
     @property
     def policy_labels(self) -> list[Any]:
-        return [self._inputs.model.action.label(u) for u in self.policy.tolist() if u >= 0]
+        return [self._structure.action.label(u) for u in self.policy.tolist() if u >= 0]
 
     @property
     def named_probs(self) -> dict[Any, float]:
         """`action_probs` by label."""
-        action = self._inputs.model.action
+        action = self._structure.action
         return {action.label(u): chance for u, chance in enumerate(self.action_probs.tolist())}
 
     def __repr__(self) -> str:

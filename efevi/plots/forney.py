@@ -74,7 +74,9 @@ def _reader_places(graph: nx.DiGraph, lowest: int) -> Places:
         if kinds[vertex] in ("term", "observation", "branch")
     }
     on_outcomes = [v for v in reads if "outcome" in reads[v]]
-    below = [v for v in reads if reads[v] <= {"state"}]
+    below = [
+        v for v in reads if reads[v] <= {"state"} or v.startswith(("Observation(", "Ambiguity("))
+    ]
     above = [v for v in reads if v not in on_outcomes and v not in below]
 
     def modality(vertex: str) -> int:

@@ -96,6 +96,10 @@ class Rules:
         self.size, self.view = size, view
         self.tiles, self._hide = functools.cache(self._tiles), functools.cache(self._hidden)
 
+    def __reduce__(self) -> tuple[type, tuple[int, int]]:
+        """Pickle cannot hold the caches."""
+        return Rules, (self.size, self.view)
+
     def starts(self) -> dict[State, float]:
         """The wall, the door, the agent, its direction and the key are each drawn evenly."""
         walls, rows, starts = range(2, self.size - 2), range(1, self.size - 2), {}

@@ -7,7 +7,7 @@ import pytest
 from oracle import Oracle, random_table, random_tables
 
 import efevi
-from comparisons.long import references, tuning
+from comparisons.long import held_out, references, tuning
 from comparisons.long.flat import Case, FlatProblem
 from comparisons.long.grids import grid, line, one_hot
 
@@ -148,8 +148,8 @@ def test_the_references_agree_with_enumeration():
     np.testing.assert_allclose(estimate, truth.action_probs, atol=0.01)
 
 
-@pytest.mark.parametrize("family", tuning.FAMILIES)
-def test_a_tuning_family_is_a_valid_problem(family):
+@pytest.mark.parametrize("family", tuning.FAMILIES + held_out.FAMILIES)
+def test_a_family_is_a_valid_problem(family):
     case = family(np.random.default_rng(0))
     assert 30 <= case.horizon <= 200
     np.testing.assert_allclose(FlatProblem(case).moves.sum(-1), 1)

@@ -9,7 +9,6 @@ import pytest
 from oracle import random_tables
 
 import efevi
-from efevi.planners.questions import summarise
 from lexmaze import lexical_model
 
 
@@ -81,7 +80,7 @@ def test_novelty_needs_counts():
 
 
 @pytest.mark.parametrize("planner", [None, efevi.VMP(), efevi.ClosedLoop(8, rounds=1)])
-def test_new_values_compile_nothing(planner):
+def test_new_values_compile_nothing(planner, compilations):
     def run(seed):
         model = efevi.Model(**random_tables(seed, zeros=0.1))
         efevi.plan(
@@ -94,10 +93,10 @@ def test_new_values_compile_nothing(planner):
         )
 
     run(0)
-    compiled = summarise._cache_size()
+    compilations.clear()
     run(1)
     run(2)
-    assert summarise._cache_size() == compiled
+    assert not compilations
 
 
 def test_the_program_does_not_grow_with_the_horizon():

@@ -67,7 +67,7 @@ def test_the_exact_lattice_agrees_with_pymdp(family):
 
 
 def test_the_quick_part_of_the_long_check(monkeypatch):
-    families = [held_out.thin_ice, held_out.two_rovers]
+    families = [held_out.ledge, held_out.moving_target]
     *_, total = long.rows(families, cases=2, seed=0)
     assert total["ok"] and total["method"] == "merged lattice" and total["TV cases"] >= 3
 

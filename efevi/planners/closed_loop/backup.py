@@ -143,16 +143,18 @@ class _Step:
         def best_after(belief: SparseBelief, action: Array) -> Array:
             predicted = space.predict(belief, action)
             weighted = predicted.weights[:, None] * space.at(successor_scores, predicted)
-            best = lattice.best_column(by_outcome(space.emitted(predicted), weighted))
-            return jnp.where(space.chances(predicted) > 0, best, generic)
+            best = lattice.best_column(by_outcome(space.emissions(action, predicted), weighted))
+            return jnp.where(space.chances(predicted, action) > 0, best, pick(generic, action))
 
         def best_links(belief: SparseBelief) -> Array:
             return lax.stop_gradient(jax.vmap(partial(best_after, belief))(self.problem.actions))
 
+        def best_for_any_belief(action: Array) -> Array:
+            emissions = lax.stop_gradient(space.emissions(action))
+            return lattice.best_column(by_outcome(emissions, successor_scores))
+
         # An outcome that this node rules out may still meet a belief that borrows its plan.
-        generic = lattice.best_column(
-            by_outcome(lax.stop_gradient(space.emissions), successor_scores)
-        )
+        generic = jax.vmap(best_for_any_belief)(self.problem.actions)
         chosen = lax.cond(
             layer.overflowed,
             lambda: space.map_used(best_links, lax.stop_gradient(layer.beliefs), layer.used),
@@ -186,8 +188,8 @@ class _Step:
     ) -> _ActionValue:
         space, problem, ahead = self.space, self.problem, self.ahead.worth
         predicted = space.predict(belief, action)
-        chances = space.chances(predicted)
-        later = space.before_outcomes(ahead.alpha_vectors, links, predicted)
+        chances = space.chances(predicted, action)
+        later = space.before_outcomes(ahead.alpha_vectors, action, links, predicted)
         linear = logs.expect(predicted.weights, space.at(self.scores.on_state, predicted) + later)
         linear += logs.expect(
             belief.weights, space.at(pick(self.scores.on_action, action, 1), belief)
@@ -212,6 +214,6 @@ class _Step:
     def _alpha_vector(
         self, action: Scalar, links: Int[Array, " outcomes"]
     ) -> Float[Array, " states"]:
-        later = self.space.before_outcomes(self.ahead.worth.alpha_vectors, links)
+        later = self.space.before_outcomes(self.ahead.worth.alpha_vectors, action, links)
         vector = self.space.before_move(self.scores.on_state + later, action)
         return vector + pick(self.scores.on_action, action, 1)

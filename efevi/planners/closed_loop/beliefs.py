@@ -50,7 +50,8 @@ class Sizes(NamedTuple):
         outcomes = math.prod(table.shape[0] for table in tables)
         emitted = math.prod(len(column_probs(table)) for table in tables)
         entries = support if 0 < support * moves < states and emitted < outcomes else states
-        return cls(states, outcomes, min(outcomes, emitted * states), moves, emitted, entries)
+        listed = emitted * states * _sensor_actions(problem)
+        return cls(states, outcomes, min(outcomes, listed), moves, emitted, entries)
 
     @property
     def is_dense(self) -> bool:
@@ -64,10 +65,7 @@ class Sizes(NamedTuple):
 class BeliefSpace:
     """Prediction and conditioning on the joint states of all factors.
 
-    Attributes
-    ----------
-    emissions : Table
-        p(outcome | joint state), where outcomes are numbered by their place in `joint_outcomes`.
+    Outcomes are numbered by their place in `joint_outcomes`.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -75,15 +73,16 @@ class BeliefSpace:
         work = problem.num_actions * self.sizes.outcome_branches * self.sizes.predicted_entries
         self.nodes_per_chunk = int(np.clip(CHUNK_ENTRIES // work, *NODES_PER_CHUNK))
         self.tables = JointTables(schedule, list(schedule.transitions))
-        emissions = self.tables.product(schedule.observations, edges.state, 1)
-        emissions = jax.tree.map(lambda part: part[..., 0], emissions)
+        emissions = self.tables.product(
+            schedule.observations, edges.state, _sensor_actions(problem)
+        )
         self.joint_outcomes = jnp.arange(self.sizes.outcomes)
         if self.sizes.outcomes < self.sizes.joint_outcomes:
             self.joint_outcomes, places = jnp.unique(
                 emissions.indices, return_inverse=True, size=self.sizes.outcomes
             )
             emissions = Sparse(places.astype(jnp.int32), emissions.probs, self.sizes.outcomes)
-        self.emissions = _like(emissions, schedule.observations)
+        self._emissions = _like(emissions, schedule.observations)
         moves = _like(self.tables.moves, schedule.transitions.values())
         self._moves = Conditional("to", ("from", edges.ACTION), moves)
 
@@ -131,26 +130,33 @@ class BeliefSpace:
             weights=jnp.zeros_like(belief.weights).at[owners].add(belief.weights)
         )
 
-    def emitted(self, belief: SparseBelief) -> Table:
-        """The columns of the observation table for a belief's entries."""
-        return jax.tree.map(lambda part: self.at(part, belief, 1), self.emissions)
+    def emissions(self, action: Scalar, belief: SparseBelief | None = None) -> Table:
+        """p(y | x, u) after an action, for every state or only for a belief's entries."""
 
-    def chances(self, belief: SparseBelief) -> Float[Array, " outcomes"]:
-        """Σ_x p(y | x) b(x)."""
-        return by_outcome(self.emitted(belief), belief.weights[:, None])[:, 0]
+        def columns(part: Array) -> Array:
+            part = part if belief is None else self.at(part, belief, 1)
+            return part[..., 0] if part.shape[2] == 1 else pick(part, action, 2)
 
-    def conditioned(self, belief: SparseBelief, outcome: Scalar) -> SparseBelief:
-        """p(y | x) b(x), which is not normalised."""
-        return belief._replace(weights=belief.weights * likelihood(self.emitted(belief), outcome))
+        return jax.tree.map(columns, self._emissions)
+
+    def chances(self, belief: SparseBelief, action: Scalar) -> Float[Array, " outcomes"]:
+        """Σ_x p(y | x, u) b(x), for the belief that the action predicts."""
+        return by_outcome(self.emissions(action, belief), belief.weights[:, None])[:, 0]
+
+    def conditioned(self, belief: SparseBelief, action: Scalar, outcome: Scalar) -> SparseBelief:
+        """p(y | x, u) b(x), which is not normalised."""
+        chances = likelihood(self.emissions(action, belief), outcome)
+        return belief._replace(weights=belief.weights * chances)
 
     def before_outcomes(
         self,
         alpha_vectors: Float[Array, "nodes states"],
+        action: Scalar,
         links: Int[Array, " outcomes"],
         belief: SparseBelief | None = None,
     ) -> Float[Array, " entries"]:
-        """Σ_y p(y | x) α_link(y)(x), for every state or only for a belief's entries."""
-        table = as_sparse(self.emissions if belief is None else self.emitted(belief))
+        """Σ_y p(y | x, u) α_link(y)(x), for every state or only for a belief's entries."""
+        table = as_sparse(self.emissions(action, belief))
         states = jnp.arange(self.sizes.states, dtype=jnp.int32) if belief is None else belief.states
         places = pick(links, table.indices) * self.sizes.states + states
         return logs.expect(table.probs, pick(alpha_vectors.reshape(-1), places), 0)
@@ -193,6 +199,12 @@ class BeliefSpace:
         blank = jax.tree.map(lambda x: jnp.zeros((width, *x.shape[1:]), x.dtype), shapes)
         chunks = ((np.int32(width) if differentiable else used) + size - 1) // size
         return lax.fori_loop(np.int32(0), chunks, fill_if_used if differentiable else fill, blank)
+
+
+def _sensor_actions(problem: Problem) -> int:
+    """The length of the joint observation table's action axis."""
+    reads_action = any(edges.ACTION in table.inputs for table in problem.schedule.observations)
+    return problem.num_actions if reads_action else 1
 
 
 def _like(joint_table: Sparse, parts: Iterable[Conditional]) -> Table:

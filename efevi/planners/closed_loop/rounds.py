@@ -75,7 +75,7 @@ def _mdp_policy(problem: Problem, space: BeliefSpace) -> Int[Array, "steps state
     allowed = jnp.where(problem.log_priors > -jnp.inf, 0.0, -jnp.inf)
 
     def back_up(ahead: Array, t: Array) -> tuple[Array, Array]:
-        on_action, on_state = problem.state_scores(tables, linear, [], t)
+        on_action, on_state, _ = problem.state_scores(tables, linear, [], t)
         reached = ahead + order.merit(on_state, problem.goal_chances(tables, [], t))
         merits = jnp.stack([tables.before_moves(entry, sum_product=False) for entry in reached])
         merits = merits.at[0].add(on_action + pick(allowed, t))

@@ -103,7 +103,7 @@ def _predicted(space: BeliefSpace, guide: Guide, node: _Node, action: Scalar) ->
 
 def _branches(space: BeliefSpace, guide: Guide, node: _Node, action: Scalar) -> _Branches:
     belief, mdp_visits = _predicted(space, guide, node, action)
-    chances, table = space.chances(belief), space.emitted(belief)
+    chances, table = space.chances(belief, action), space.emissions(action, belief)
     entries = as_sparse(table)
     posterior = entries.probs * belief.weights / pick(logs.nonzero(chances), entries.indices)
     fingerprints = tuple(
@@ -115,7 +115,7 @@ def _branches(space: BeliefSpace, guide: Guide, node: _Node, action: Scalar) -> 
     planned = guide.policy[node.earlier_node, action]
     taken = (1 - RANDOM_ACTIONS) * planned + RANDOM_ACTIONS / guide.policy.shape[1]
     plan_visits = node.plan_visits * taken * chances
-    return _Branches(chances, space.chances(mdp_visits), plan_visits, fingerprints)
+    return _Branches(chances, space.chances(mdp_visits, action), plan_visits, fingerprints)
 
 
 def _grow(
@@ -166,7 +166,9 @@ def _child(
 ) -> _Node:
     """The node that one arc leads to, given its total visits by the MDP policy and by the plan."""
     node = jax.tree.map(lambda part: pick(part, parent), layer)
-    belief, mdp = (space.conditioned(b, outcome) for b in _predicted(space, guide, node, action))
+    belief, mdp = (
+        space.conditioned(b, action, outcome) for b in _predicted(space, guide, node, action)
+    )
     belief, mdp = space.shortened(belief), space.shortened(mdp, belief.weights)
     posterior, scores = logs.normalise(belief.weights), guide.successor_scores
     return _Node(

@@ -78,4 +78,4 @@ class Branching(Solution):
 
 
 def _chances(space: BeliefSpace, belief: SparseBelief, action: Scalar) -> Float[Array, " outcomes"]:
-    return space.chances(space.predict(belief, action))
+    return space.chances(space.predict(belief, action), action)

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from efevi.graph.nodes import Exploration, Goal, Step
@@ -27,13 +26,18 @@ from efevi.probability import logs
 from efevi.probability.tables import pick
 from efevi.pytree import PyTree
 
-SOFT_CURVATURE, MAX_CURVATURE = 0.12, 2.0
-"""κ for each step left and each unit of `epistemic`, in sum-product and in max-product."""
+CURVATURE, CURVATURE_PER_GAMMA = 2.0, 0.1
+"""κ for each step left and each unit of `epistemic`. Sum-product seeks out what is too high in
+proportion to γ, so its κ grows with γ up to that of max-product."""
+MEMORY = 10
+"""In max-product, the most steps left that count for κ, since beliefs forget their differences."""
 CAP = 0.6
 """In sum-product, the most nats that h may add. Max-product only guides a search, and has none."""
 SMOOTHING = 0.03
 """Added to probabilities in the slope of an entropy, which is infinite at 0."""
-LEAST_GOAL_RATIO, STEEPEST = 1e-6, 1e12
+LEAST_GOAL_RATIO, MOST_GOAL_RATIO = 1e-6, 3.0
+"""The bounds on 1 + k·(c − b). A large ratio comes from a few sequences that b hardly takes."""
+STEEPEST = 1e12
 
 
 class Message(NamedTuple):
@@ -86,8 +90,11 @@ class Sweep:
         weights = [term.node.weight for term in terms if isinstance(term.node, Exploration)]
         discounts = problem.discounted(problem.times, jnp.ones(problem.horizon))
         steps_after = discounts.sum() - jnp.cumsum(discounts)
-        per_step = SOFT_CURVATURE if soft else MAX_CURVATURE
-        self.curvature = per_step * jnp.max(jnp.array([0, *weights], float)) * steps_after
+        self.curvature = jnp.max(jnp.array([0, *weights], float)) * (
+            jnp.minimum(CURVATURE_PER_GAMMA * problem.gamma, CURVATURE) * steps_after
+            if soft
+            else CURVATURE * jnp.minimum(steps_after, MEMORY)
+        )
 
     def _kind(self, term: Term) -> str:
         """Which slope a term goes into. Without a cap, g and h can travel as one."""
@@ -95,11 +102,15 @@ class Sweep:
             return "goal"
         return "capped" if self.soft and not term.node.fixed else "plain"
 
-    def value_at(self, message: Message, beliefs: Array, t: Array) -> Array:
-        """V(c) for any beliefs that step `t` reaches, from the nearest node that has a way on."""
+    def value_at(self, message: Message, beliefs: Array, t: Array) -> tuple[Array, Array]:
+        """V(c) for any beliefs that step `t` reaches, and what the curvature took off it.
+
+        Each takes its value from the nearest node that has a way on.
+        """
         nearest = self.columns.nearest(beliefs, message.beliefs, message.values > -jnp.inf)
         correction = self._extrapolate(message, beliefs, nearest, t)[0]
-        return pick(message.values, nearest.node) + correction
+        caution = pick(self.curvature, t) * nearest.distance
+        return pick(message.values, nearest.node) + correction, caution
 
     def run(
         self, lattice: Lattice, report: Callable[[Message, Array], PyTree]
@@ -114,16 +125,14 @@ class Sweep:
             For each step, ``report(message, log_weights)`` on the nodes that it reaches.
         """
 
-        def one_step(
-            later: tuple[Message, Array], step: tuple[Array, Lattice]
-        ) -> tuple[PyTree, PyTree]:
-            message, corrections = self._back_up(later[0], *step)
-            return (message, step[1].nodes.log_weights), (corrections, report(*later))
+        def one_step(later: tuple[Message, Array], t: Array, layer: Lattice) -> PyTree:
+            message, corrections = self._back_up(later[0], t, layer)
+            return (message, layer.nodes.log_weights), (corrections, report(*later))
 
         beliefs, log_weights, _ = jax.tree.map(lambda part: part[-1], lattice.nodes)
         flat = {kind: jnp.zeros_like(beliefs) for kind in self.by_kind}
         last = (Message(beliefs, jnp.zeros_like(log_weights), flat), log_weights)
-        return lax.scan(one_step, last, (self.problem.times, lattice), reverse=True)[1]
+        return self.problem.scan(one_step, last, lattice, reverse=True)
 
     def _extrapolate(
         self, message: Message, beliefs: Array, nearest: Nearest, t: Array
@@ -139,7 +148,9 @@ class Sweep:
             correction += jnp.minimum(gain, CAP / self.gamma)
         if "goal" in slopes:
             ratios = jnp.maximum(1 + columns.block_sums(slopes["goal"] * beliefs), LEAST_GOAL_RATIO)
-            correction += self.problem.goal_weight * jnp.log(ratios).sum(0)
+            correction += self.problem.goal_weight * jnp.log(
+                jnp.minimum(ratios, MOST_GOAL_RATIO)
+            ).sum(0)
             slopes["goal"] = (1 + slopes["goal"]) / columns.to_rows(ratios)
         return correction, slopes
 

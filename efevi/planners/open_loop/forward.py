@@ -108,7 +108,8 @@ def grow_exactly(columns: Columns, width: int) -> tuple[Arcs, Array, Array]:
     def while_it_fits(carry: tuple[Array, Array, Array], t: Array) -> PyTree:
         beliefs, count, fits = carry
         is_used = jnp.arange(width) < count
-        beliefs, count, *found = zeros_if(~anywhere_in_batch(fits), one_step, beliefs, is_used, t)
+        is_due = anywhere_in_batch(fits & (t < problem.steps_left))
+        beliefs, count, *found = zeros_if(~is_due, one_step, beliefs, is_used, t)
         return (beliefs, count, fits & (count <= width)), found
 
     start = (jnp.tile(lax.stop_gradient(columns.start), width), jnp.int32(1), jnp.array(True))
@@ -123,7 +124,7 @@ def grow(columns: Columns, guides: Guides, width: int, rank: Ranker, may_open: A
     """
     problem = guides.problem
 
-    def one_step(nodes: Nodes, t: Array) -> tuple[Nodes, Lattice]:
+    def one_step(nodes: Nodes, t: Array, _: None) -> tuple[Nodes, Lattice]:
         children = guides.columns.expand(nodes.beliefs, t)
         is_open = (nodes.scores > -jnp.inf) & (may_open | (t > 0))[:, None]
         is_open &= ~guides.is_doomed(children, t).reshape(is_open.shape)
@@ -145,7 +146,7 @@ def grow(columns: Columns, guides: Guides, width: int, rank: Ranker, may_open: A
 
     only_first = jnp.where(jnp.arange(width) == 0, 0.0, -jnp.inf)
     start = Nodes(jnp.tile(guides.columns.start, width), only_first, only_first)
-    return lax.scan(one_step, start, problem.times)[1]
+    return problem.scan(one_step, start)
 
 
 def _score(

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Scalar
 
 from efevi.graph import edges
@@ -23,6 +22,7 @@ from efevi.planners.problem import Problem
 from efevi.probability import joint, logs
 from efevi.probability.joint import Block
 from efevi.probability.tables import pick
+from efevi.pytree import PyTree
 
 SOFTEST_GAMMA = 1e-2
 """Values are divided by γ to put them in units of −G, so they are taken at no lower γ than this."""
@@ -38,6 +38,8 @@ PENALTY = 1e3
 GOAL_REWARD = 5.0
 """What meeting the goal is worth to a guide that cannot take the log of its probability."""
 LEAST_CHANCE = 1e-20
+PERSISTENCE = 2.0
+"""For about how many steps a belief is taken to go on earning the information that it does now."""
 
 
 def hurried(problem: Problem, t: Array, score: Array, goal_chance: Array | float = 0) -> Array:
@@ -137,6 +139,15 @@ class Guides:
         vectors = pick(pick(self.alpha_vectors, t), lattice.best_column(probs, 0), 1)
         return logs.add_rows(probs * vectors)
 
+    def information_value(self, beliefs: Matrix, t: Scalar) -> Float[Array, " beliefs"]:
+        """A guess at the later epistemic terms, which are 0 for any guide that knows the state."""
+        problem = self.problem
+        terms = tuple(x for x in problem.schedule.terms if x.node.epistemic and not x.departs)
+        unread_parents = beliefs[:, : beliefs.shape[1] // problem.num_actions]
+        now = self.columns.score(problem.with_schedule(terms=terms), unread_parents, beliefs, t)
+        steps = PERSISTENCE * -jnp.expm1((t + 1 - problem.steps_left) / PERSISTENCE)
+        return steps * logs.finite(problem.discounted(t, now)).reshape(-1)
+
     def _blocks(self, beliefs: Matrix, t: Scalar) -> list[Block]:
         """The blocks on the guides' edges. Each has a last axis, of length 1 in the context."""
         reached = self.columns.context[len(self.columns.beliefs.still) :]
@@ -178,7 +189,7 @@ class Guides:
             jax.vmap(lambda t, x: hurried(problem, t, x))(
                 problem.times, first + jnp.where(second > -jnp.inf, second, -PENALTY)
             )
-            for first, second in zip(sure, unsure, strict=True)
+            for first, second in zip(sure[:2], unsure[:2], strict=True)
         )
         chances = problem.goal_chances(tables, context, problem.times)
         counts = (problem.times == problem.steps_left - 1) & bool(problem.goals)
@@ -204,10 +215,7 @@ class Guides:
         """Soft value iteration. The goal's term is the log of a mean, so it travels apart."""
         problem = self.problem
 
-        def one_step(
-            ahead: _StateValues, step: tuple[_Rewards, Array]
-        ) -> tuple[_StateValues, _StateValues]:
-            reward, log_prior = step
+        def one_step(ahead: _StateValues, t: Array, reward: _Rewards) -> PyTree:
             reached = (
                 ahead.value + logs.finite(reward.on_state),
                 ahead.random_value + logs.finite(reward.on_state),
@@ -216,7 +224,7 @@ class Guides:
             )
             pulled = self._before_moves(jnp.stack(reached, 1))
             value, random_value, chance, risk = jnp.moveaxis(pulled, 2, 0)
-            on_action, log_prior = reward.on_action.T, log_prior[:, None]
+            on_action, log_prior = reward.on_action.T, pick(problem.log_priors, t)[:, None]
             allowed = (risk == 0) & (on_action + log_prior > -jnp.inf)
             # A state that can still meet the goal takes only actions that keep that open.
             hopeful = allowed & (chance > 0)
@@ -235,7 +243,7 @@ class Guides:
 
         zeros = jnp.zeros_like(rewards.on_state[0])
         last = _StateValues(zeros, zeros, zeros + 1, zeros)
-        return lax.scan(one_step, last, (rewards, problem.log_priors), reverse=True)[1]
+        return problem.scan(one_step, last, rewards, reverse=True)
 
     def _sweep_plans(self, rewards: _Rewards) -> Float[Array, "steps states states"]:
         """An alpha vector for each state.
@@ -245,8 +253,8 @@ class Guides:
         """
         problem, size = self.problem, rewards.on_state.shape[1]
 
-        def one_step(ahead: Array, step: tuple[_Rewards, Array]) -> tuple[Array, Array]:
-            reward, prior = step
+        def one_step(ahead: Array, t: Array, reward: _Rewards) -> tuple[Array, Array]:
+            prior = pick(problem.prior_scores, t)
             on_state = reward.on_state + problem.goal_weight * GOAL_REWARD * reward.goal
             vectors = self._before_moves(ahead + jnp.maximum(on_state, -PENALTY)[:, None])
             vectors += jnp.maximum(reward.on_action + prior, -PENALTY).T[..., None]
@@ -256,5 +264,4 @@ class Guides:
             chosen = vectors[action, :, later].T
             return chosen - chosen.max(), ahead
 
-        steps = (rewards, problem.prior_scores)
-        return lax.scan(one_step, jnp.zeros((size, size)), steps, reverse=True)[1]
+        return problem.scan(one_step, jnp.zeros((size, size)), rewards, reverse=True)

@@ -3,6 +3,7 @@
 import dataclasses
 
 from efevi.errors import whole_number
+from efevi.model.model import Model
 from efevi.planners import gradients, lattice
 from efevi.planners.open_loop import guides, search, tree
 from efevi.planners.open_loop.beliefs import Beliefs, with_possible_moves
@@ -38,6 +39,13 @@ class OpenLoop(Planner):
 
     def __post_init__(self) -> None:
         self.__dict__["width"] = whole_number("width", self.width)
+
+    def shared_horizon(self, model: Model, horizon: int) -> int | None:
+        """A tree grows with each step, so a horizon that may be scored whole has its own code."""
+        sizes = [table.shape[0] for table in model.B if table.shape[-1] > 1]
+        leaves = self.width * max(UNMERGED_LEAVES_IF_FEW, UNMERGED_WORK / max(sizes, default=1))
+        may_be_tree = horizon <= tree.depth_to_pass(model.num_actions, leaves) - 1
+        return None if may_be_tree else super().shared_horizon(model, horizon)
 
     def solve(self, problem: Problem) -> tuple[Solution, Report]:
         beliefs, actions = Beliefs(problem), problem.num_actions

@@ -20,6 +20,10 @@ EVENNESS = 0.4
 """At 0, nodes are sampled by their weight. At 1, each most probable state would get as many."""
 CELLS = 6
 """Beliefs share a cell if the roots of their probabilities agree to 1 / CELLS."""
+BOLDNESS = 0.85
+"""The share of the curvature that is ignored in choosing the best belief of each state."""
+NOISE = 0.4
+"""That on the best of each cell, as a share of the differences between the leaders."""
 RUNNERS_UP = 100.0
 
 
@@ -32,7 +36,7 @@ def survey(guides: Guides, candidates: Nodes, t: Array) -> Ranking:
     beliefs, log_weights, scores = candidates
     states = _groups(guides.columns.most_probable_states(beliefs))
     mdp_value, doubt = guides.mdp_value(beliefs, t)
-    value_ahead = mdp_value - DOUBT * doubt
+    value_ahead = mdp_value - DOUBT * doubt + guides.information_value(beliefs, t)
     log_posterior = log_weights + guides.problem.gamma * value_ahead
     by_state = pick(logs.segment_logsumexp(log_posterior, states, _count_groups(states)), states)
     sampled = log_posterior - EVENNESS * logs.finite(by_state) + _gumbel(len(scores), t)
@@ -48,19 +52,19 @@ def survey(guides: Guides, candidates: Nodes, t: Array) -> Ranking:
 def refine(sweep: Sweep, messages: Message, number: Array, candidates: Nodes, t: Array) -> Ranking:
     """For the later lattices, which seek only the best sequence, by the messages of the last one.
 
-    Half of the width goes to the best of each most probable state, and half to the best of each
-    cell, with noise as large as the differences between the leaders.
+    Half of the width goes to the best of each most probable state, which may lie far from the last
+    lattice, and half to the best of each cell, which stay close to it.
     """
     columns, (beliefs, _, scores) = sweep.columns, candidates
     seed = number * sweep.problem.steps_left + t
     message = jax.tree.map(lambda part: pick(part, t), messages)
-    ahead = sweep.value_at(message, beliefs, t)
+    ahead, caution = sweep.value_at(message, beliefs, t)
     totals = scores + jnp.where(ahead > -jnp.inf, ahead, -PENALTY)
     leaders = lattice.top(totals, len(message.values))[0]
     spread = jnp.nan_to_num(jnp.std(leaders, where=leaders > -jnp.inf))
     ranks = [
-        _winners_first(totals, _groups(columns.most_probable_states(beliefs))),
-        _winners_first(totals + spread * _gumbel(len(scores), seed), _cells(beliefs, seed)),
+        _winners_first(totals + BOLDNESS * caution, _groups(columns.most_probable_states(beliefs))),
+        _winners_first(totals + NOISE * spread * _gumbel(len(scores), seed), _cells(beliefs, seed)),
     ]
     return Ranking(ranks, jnp.zeros_like(totals))
 

@@ -43,16 +43,16 @@ class Chain(Solution):
 
     def __init__(self, problem: Problem, messages: ChainMessages, tables: JointTables) -> None:
         super().__init__(problem, messages)
-        self.tables, self.sum_product = tables, problem.form == "state" or bool(problem.goals)
+        self.tables, self.sum_product = tables, tables.sum_product
 
     @classmethod
     def restore(cls, problem: Problem, messages: ChainMessages) -> Self:
-        return cls(problem, messages, JointTables(problem.schedule, problem.schedule.chain))
+        return cls(problem, messages, _tables(problem))
 
     @classmethod
     def of(cls, problem: Problem, terms: Sequence[Term], context: list[Block]) -> Self:
         """The chain as `terms` score it, given the timeline of the context."""
-        tables = JointTables(problem.schedule, problem.schedule.chain)
+        tables = _tables(problem)
         scores = problem.state_scores(tables, terms, context, problem.times)
         goal_chances = problem.goal_chances(tables, context, problem.times)
         return cls(problem, ChainMessages(scores, goal_chances), tables)
@@ -70,17 +70,16 @@ class Chain(Solution):
         return (jnp.sum(self.tables.moves.probs > 0, 0).max() == 1) & (jnp.sum(self.start > 0) == 1)
 
     def gains(self, gamma: Array, log_priors: Array) -> StateScores:
-        on_action, on_state = jax.tree.map(
-            functools.partial(logs.scale, gamma), self.messages.scores
-        )
+        gains = jax.tree.map(functools.partial(logs.scale, gamma), self.messages.scores)
         log_priors += jnp.zeros(self.problem.num_actions)
-        return StateScores(on_action + log_priors[:, None], on_state)
+        return gains._replace(on_action=gains.on_action + log_priors[:, None])
 
     def action_values(
         self, ahead: Float[Array, " states"], gains: StateScores
     ) -> Float[Array, "states actions"]:
         """Q_t(x, u), from V_{t+1} and the gains of step t."""
-        return gains.on_action + self.tables.before_moves(gains.on_state + ahead, self.sum_product)
+        reached = self.tables.on_branches(gains.on_state + ahead, gains.on_arrival)
+        return gains.on_action + average(self.tables.moves.probs, reached, self.sum_product)
 
     def backward(self, gains: StateScores) -> sweep.Backward:
         return sweep.backward(self.action_values, gains, self.tables.size)
@@ -90,8 +89,13 @@ class Chain(Solution):
     ) -> Float[Array, " states"]:
         """Pass a normalised log-message on the states through one step."""
         moves = self.tables.moves
-        arcs = (before[:, None] + gains.on_action + logs.log(moves.probs)).reshape(-1)
-        after = logs.segment_logsumexp(arcs, moves.indices.reshape(-1), moves.size) + gains.on_state
+        arcs = before[:, None] + gains.on_action + logs.log(moves.probs)
+        if gains.on_arrival is not None:
+            arcs += self.tables.on_branches(0, gains.on_arrival)
+        after = (
+            logs.segment_logsumexp(arcs.reshape(-1), moves.indices.reshape(-1), moves.size)
+            + gains.on_state
+        )
         return after - logs.finite(logs.logsumexp(after))
 
     def first_messages(self, gamma: Array, log_priors: Array) -> tuple[Array, Array]:
@@ -161,6 +165,11 @@ class Chain(Solution):
         value, *tie_breaks = self._action_merits(choice)
         means = [logs.expect(probs, entry, 0) for entry in tie_breaks]
         return jnp.stack([average(probs, value, self.sum_product), *means])
+
+
+def _tables(problem: Problem) -> JointTables:
+    sum_product = problem.form == "state" or bool(problem.goals)
+    return JointTables(problem.schedule, problem.schedule.chain, sum_product)
 
 
 class _Choice(NamedTuple):

@@ -70,7 +70,7 @@ def _on_transitions(chain: Chain, term: Term) -> bool:
 def _log_arcs(chain: Chain, sweep: Sweep) -> Float[Array, "branches states actions"]:
     """log q(branch, x, u) at one step, up to a constant."""
     moves = chain.tables.moves
-    reached = pick(sweep.gains.on_state + sweep.ahead, moves.indices)
+    reached = chain.tables.on_branches(sweep.gains.on_state + sweep.ahead, sweep.gains.on_arrival)
     return sweep.before[:, None] + sweep.gains.on_action + logs.log(moves.probs) + reached
 
 

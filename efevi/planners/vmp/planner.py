@@ -56,6 +56,7 @@ class VMP(Planner):
     damping: float | None = None
 
     wanted_hints = ("is_path_certain",)
+    horizons_per_doubling = 4  # Its steps are too quick to be worth skipping.
 
     def __post_init__(self) -> None:
         check_option("form", self.form, (None, "state", "outcome"))
@@ -109,14 +110,13 @@ class VMP(Planner):
 
 def _as_trellis(chain: Chain) -> Trellis:
     """A chain with one known path per sequence, whose best sequence is a walk along indices."""
-    successors, (on_action, on_state) = chain.tables.moves.indices[0], chain.messages.scores
-    return trellis_from(
-        chain.problem,
-        jnp.argmax(chain.start).astype(jnp.int32),
-        on_action + pick(on_state, successors, 1),
-        pick(chain.messages.goal_chances, successors, 1),
-        successors,
-    )
+    tables, scores = chain.tables, chain.messages.scores
+    successors = jnp.max(tables.moves.indices * (tables.moves.probs > 0), 0)
+    totals = scores.on_action + pick(scores.on_state, successors, 1)
+    if scores.on_arrival is not None:
+        totals += scores.on_arrival[:, successors, chain.problem.actions]
+    start, goal_chances = jnp.argmax(chain.start).astype(jnp.int32), chain.messages.goal_chances
+    return trellis_from(chain.problem, start, totals, pick(goal_chances, successors, 1), successors)
 
 
 def _without_unreachable_states(chain: Chain) -> Chain:

@@ -86,10 +86,10 @@ def iterate(
     is_unfinished = (last.residual > tolerance) & (last.number < iterations)
     if adaptive and may_search:
         # Only a context lets the scores on states change after the first iteration.
-        parts = 2 if context else 1
+        parts = len(flat) if context else 1
         problem.reserve(
             f"VMP's adaptive damping at horizon {problem.horizon:,}",
-            4 * broyden.SECANTS * sum(part.size for part in flat[:parts]),
+            4 * broyden.SECANTS * sum(part.size for part in jax.tree.leaves(flat[:parts])),
             "Lower the horizon, give VMP a fixed damping, or raise memory_limit.",
         )
         last, energies = lax.cond(
@@ -112,7 +112,7 @@ def iterate(
 
 
 def _plus(chain: Chain, extra: StateScores) -> Chain:
-    return chain.with_messages(scores=jax.tree.map(jnp.add, chain.messages.scores, extra))
+    return chain.with_messages(scores=chain.messages.scores.plus(extra))
 
 
 def _improve(

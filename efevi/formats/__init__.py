@@ -1,0 +1,1 @@
+"""Files that efevi reads and writes."""
