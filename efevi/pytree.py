@@ -15,7 +15,7 @@ PyTree = Any
 Result = TypeVar("Result")
 
 SMALL_CALL, SMALLEST_BATCH = 4096, 3
-_PLAIN = frozenset({int, float, np.int32, type(None)})
+_PLAIN = frozenset({int, float, np.int32, np.ndarray, type(None)})
 
 
 def static(**options: Any) -> Any:

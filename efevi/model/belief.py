@@ -78,11 +78,11 @@ class Belief(Record):
     def possible_states(self) -> dict[int, np.ndarray]:
         """For each factor that is not traced, the states that have a probability above 0."""
         return {
-            factor: np.flatnonzero(np.bincount(states))
+            factor: np.bincount(states).nonzero()[0] if len(block.axes) > 1 else states
             for block in self.log_blocks
             if not is_traced(block.values)
             for factor, states in zip(
-                block.axes, np.nonzero(np.asarray(block.values) > -np.inf), strict=True
+                block.axes, (np.asarray(block.values) > -np.inf).nonzero(), strict=True
             )
         }
 
