@@ -9,7 +9,18 @@ from pathlib import Path
 
 import jax
 
-from comparisons.benchmarks import commands, fitting, hook, interfaces, sizes, speed, study, tasks
+from comparisons.benchmarks import (
+    commands,
+    fitting,
+    hook,
+    interfaces,
+    process,
+    sizes,
+    smoothing,
+    speed,
+    study,
+    tasks,
+)
 from comparisons.benchmarks.timing import markdown, prepare
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
@@ -23,6 +34,8 @@ def _sections(out: Path) -> dict[str, Callable[[], str]]:
         "closed-loop": lambda: markdown(interfaces.closed_loop()),
         "calls": lambda: markdown(interfaces.calls()),
         "mixed": lambda: markdown(interfaces.mixed()),
+        "smoothing": lambda: markdown(smoothing.measure()),
+        "process": process.section,
         "hook": lambda: markdown(hook.measure()),
         "study": lambda: markdown(study.measure()),
         "fitting": lambda: markdown(fitting.measure()),

@@ -107,7 +107,7 @@ def rollout(
     runs_users_code = (
         after_trial or record or type(varied.get("environment", environment)) is not Simulator
     )
-    if not (runs_users_code or agent.replace(**_first_of(varied)).names_variables):
+    if not (runs_users_code or _with_largest(agent, varied).names_variables):
         shared, varied = _without_labels((shared, varied))
     results, learned = Chunks(program, shared, varied, agents, trials).run(progress)
     return Rollout(results, learned, agent.model)
@@ -125,10 +125,10 @@ def _stacked(agent: Agent, name: str, values: Any) -> Any:
     return np.asarray(values)
 
 
-def _first_of(varied: Mapping[str, Any]) -> dict[str, Any]:
-    """The first agent's settings."""
-    settings = {name: values for name, values in varied.items() if name != "environment"}
-    return jax.tree.map(lambda values: values[0], settings)
+def _with_largest(agent: Agent, varied: Mapping[str, Any]) -> Agent:
+    """An agent that has the largest value of each setting in which the agents differ."""
+    settings = {n: varied[n] for n in ("epistemic", "novelty", "nodes", "learning") if n in varied}
+    return agent.replace(**jax.tree.map(lambda x: x.max(0), settings)) if settings else agent
 
 
 def _without_labels(tree: PyTree) -> PyTree:
@@ -158,8 +158,7 @@ def _with_hints(agent: Agent, varied: Mapping[str, Any]) -> Agent:
     if "model" in varied:
         return agent
     model = agent.model
-    largest = {name: varied[name] for name in ("epistemic", "novelty") if name in varied}
-    weights = agent.replace(**jax.tree.map(lambda x: x.max(0), largest)).weights()
+    weights = _with_largest(agent, varied).weights()
     hints = hints_for(model, read_belief(model, None), weights, agent.planner)._replace(support=0)
     if model.pB is not None or model.pD is not None:
         return agent.replace(hints=hints._replace(is_path_certain=None))

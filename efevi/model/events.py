@@ -140,7 +140,10 @@ def stack_actions(structure: Structure, actions: Any) -> Any:
     """Check a sequence of actions, and return their joint indices as a vector."""
     if isinstance(actions, jax.Array) and is_traced(actions):
         return jax.vmap(partial(read_action, structure))(actions)
-    entries = np.asarray(actions).tolist() if hasattr(actions, "shape") else actions
+    entries = np.asarray(actions) if hasattr(actions, "shape") else actions
+    is_vector = isinstance(entries, np.ndarray) and entries.ndim == 1 and entries.dtype.kind in "iu"
+    if is_vector and ((entries >= MISSING) & (entries < structure.num_actions)).all():
+        return entries.astype(np.int32)
     read = [read_action_if_any(structure, action) for action in entries]
     return (jnp if is_traced(read) else np).array(read, np.int32)
 
