@@ -13,6 +13,7 @@ CHECKS = {
     "lattice": "OpenLoop's lattice, both exact and merging, against pymdp",
     "merged": "random models and slippery grids at horizon 8, where beliefs are merged",
     "long": "horizons 30 to 200, against a beam search and a particle estimate",
+    "convergence": "how often the state form converges",
     "sophisticated": "ClosedLoop against pymdp's sophisticated inference",
     "cue-chain": "a large cue-chaining grid, with pymdp's own agent and through the hook",
 }

@@ -17,9 +17,6 @@ from efevi.probability import logs
 from efevi.probability.tables import as_dense, column_entropies, rearrange
 
 Form = Literal["state", "outcome", "contingent"]
-TERM_KINDS = frozenset(
-    {"Preference", "Goal", "Reward", "Mask", "Exploration", "Ambiguity", "Novelty"}
-)
 
 
 def default_form(model: Model) -> Form:

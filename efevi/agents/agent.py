@@ -198,9 +198,9 @@ class Agent(Record):
         elif key is None:
             raise ValueError("An agent that samples needs a key, such as jax.random.key(0).")
         elif self.choose == "marginal":
-            action = _draw(key, made.action_probs, self.alpha)
+            action = _draw(key, made.log_action_probs, self.alpha)
         else:
-            action = _draw(key, self._sharpened(state).action_probs, 1.0)
+            action = _draw(key, self._sharpened(state).log_action_probs, 1.0)
         if is_traced(action):
             action = jnp.where(made.status == 0, action, MISSING)
         else:
@@ -265,6 +265,6 @@ def _check_trial(model: Model, seen: Observation, actions: Array) -> None:
         check_possible(belief := filter_step(*event), *event)
 
 
-@compiled(group=lambda key, probs, alpha: probs.shape)
-def _draw(key: Array, probs: Array, alpha: Any) -> Array:
-    return logs.draw(logs.softmax(logs.scale(alpha, logs.log(probs))), jax.random.uniform(key))
+@compiled(group=lambda key, log_probs, alpha: log_probs.shape)
+def _draw(key: Array, log_probs: Array, alpha: Any) -> Array:
+    return logs.draw(logs.softmax(logs.scale(alpha, log_probs)), jax.random.uniform(key))

@@ -103,7 +103,7 @@ def rollout(
 
     length = max(n for n in range(1, TRIALS_PER_CALL + 1) if trials % n == 0)
     program = Program(steps, length, after_trial, record)
-    shared = (_with_hints(agent, varied), environment, seed_words(seed))
+    shared = (*_with_hints(agent, varied), environment, seed_words(seed))
     runs_users_code = (
         after_trial or record or type(varied.get("environment", environment)) is not Simulator
     )
@@ -150,19 +150,17 @@ def _count_agents(agents: int | None, varied: Mapping[str, Any]) -> int:
     return found.pop()
 
 
-def _with_hints(agent: Agent, varied: Mapping[str, Any]) -> Agent:
-    """The agent with the hints that hold for every step, and its B in its planner's layout.
+def _with_hints(agent: Agent, varied: Mapping[str, Any]) -> tuple[Agent, PyTree]:
+    """The agent with the hints that hold at every step, and its B in its planner's layout, or None.
 
     A chain that starts known and moves deterministically stays known, unless it is learned.
     """
     if "model" in varied:
-        return agent
-    model = agent.model
-    weights = _with_largest(agent, varied).weights()
+        return agent, None
+    model, weights = agent.model, _with_largest(agent, varied).weights()
     hints = hints_for(model, read_belief(model, None), weights, agent.planner)._replace(support=0)
     if model.pB is not None or model.pD is not None:
-        return agent.replace(hints=hints._replace(is_path_certain=None))
-    if agent.nodes or "nodes" in varied:
-        return agent.replace(hints=hints)  # A node may read the model, so it stays as it was given.
+        return agent.replace(hints=hints._replace(is_path_certain=None)), None
     planner = agent.planner or default_planner(model, hints)
-    return agent.replace(hints=hints, model=model.with_tables(B=planner.layout(model).B))
+    nodes_read_the_model = agent.nodes or "nodes" in varied
+    return agent.replace(hints=hints), None if nodes_read_the_model else planner.layout(model).B

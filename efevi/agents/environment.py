@@ -146,6 +146,13 @@ def check_environment(model: Model, environment: Any) -> None:
             f"The agent's model has {model.num_actions} joint actions, but the simulator's has "
             f"{world.num_actions}. Give both the same, and rule some out with action_prior."
         )
+    sensors = zip(model.A_action_dependencies, world.A_action_dependencies, strict=False)
+    for m, (needs_action, waits_for_one) in enumerate(sensors):
+        if needs_action and not waits_for_one:
+            raise ValueError(
+                f"Modality {model.modalities[m].name!r} depends on the last action in the agent's "
+                "model, but the simulator shows it before any. Give both A_action_dependencies."
+            )
     names = ([m.name for m in side.modalities] for side in (model, world))
     _check_order("modalities", *names)
     pairs = zip((model.action, *model.modalities), (world.action, *world.modalities), strict=False)

@@ -40,7 +40,7 @@ class Program:
 
     def __call__(self, shared: PyTree, own: PyTree) -> tuple[PyTree, PyTree]:
         """Some trials of one agent."""
-        (agent, environment, seed, first_trial), (number, varied, learned) = shared, own
+        (agent, moves, environment, seed, first_trial), (number, varied, learned) = shared, own
         varied = dict(varied)
         environment = varied.pop("environment", environment)
         agent = agent.replace(**varied)
@@ -48,7 +48,9 @@ class Program:
         def one_trial(learned: dict[str, PyTree], trial: Array) -> tuple[PyTree, PyTree]:
             start = _with_learned(agent.model, learned)
             keys = trial_keys(seed, number, trial, self.steps)
-            model, trajectory = run_trial(agent, environment, start, keys)
+            # The planner gets B in its own layout, and the hooks get it as the user gave it.
+            laid_out = start if moves is None else start.with_tables(B=moves)
+            model, trajectory = run_trial(agent, environment, laid_out, keys)
             status = trajectory.status.max()
             if self.after_trial is not None:
                 model = self.after_trial(_with_learned(start, self.changing(model)), trajectory)

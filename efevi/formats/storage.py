@@ -40,7 +40,7 @@ def save(thing: Model, path: str | os.PathLike[str]) -> None:
     TypeError
         If a label holds anything but strings, numbers, bools, None and tuples of those.
     """
-    check_type("thing", thing, Model, "an efevi.Model")
+    check_type("What is saved", thing, Model, "an efevi.Model")
     arrays: dict[str, np.ndarray] = {}
     manifest = {
         "format": FORMAT,

@@ -66,7 +66,7 @@ class Learning(Record):
                 if mask is not None:
                     _check_learnable(model, name, place, mask)
                     chosen.setdefault(name, {})[place] = (
-                        mask if is_traced(mask) else np.asarray(mask)
+                        jnp.asarray(mask) if is_traced(mask) else np.asarray(mask)
                     )
         return chosen
 

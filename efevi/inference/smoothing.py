@@ -1,7 +1,7 @@
 """Beliefs about every step of a trial, given all of its observations."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,12 @@ class Smoothed(Record):
         return self.marginals[position(self.structure.factors, factor, "factor")]
 
 
+class _Filtered(NamedTuple):
+    log_blocks: tuple[Block, ...]
+    free_energy: Float[Array, "*steps"]
+    status: Int[Array, "*steps"]
+
+
 def smooth(model: Model, observations: Any, actions: Any) -> Smoothed:
     """q(x_t | all observations and actions), from the prior D, in time linear in the steps.
 
@@ -59,7 +65,7 @@ def smooth(model: Model, observations: Any, actions: Any) -> Smoothed:
     observations : list, or int array of shape (observations, modalities)
         Each entry of a list is as for `update`. In an array, −1 is missing.
     actions : list or int array
-        Those between the observations, so one fewer.
+        Those between the observations, so one fewer. None or −1 means that no step was taken.
 
     Raises
     ------
@@ -78,18 +84,21 @@ def smooth(model: Model, observations: Any, actions: Any) -> Smoothed:
     check_memory(f"Smoothing {count:,} steps", 16 * count * numbers, "Smooth a shorter stretch.")
 
     # Steps without an action or an observation change nothing, and let many lengths share code.
-    length = max(8, 2 ** (count - 1).bit_length())
+    length = count + -count % max(16, 2 ** (count.bit_length() - 3))
     events = Observation(
         _padded(seen.indices, 0, length, MISSING),
         jax.tree.map(lambda weights: _padded(weights, 0, length, 1), seen.evidence),
     )
     before = _padded(taken, 1, length, MISSING)
     marginals, filtered = _smooth(without_labels(model), events, before)
-    free_energy, statuses = (
-        visible(part)[:count] for part in (filtered.free_energy, filtered.status)
-    )
+    free_energy, statuses = (visible(part)[:count] for part in filtered[1:])
     if not is_traced(statuses) and statuses.any():
-        _raise_at(model, int(statuses.nonzero()[0][0]), filtered, events, before)
+        step = int(statuses.nonzero()[0][0])
+        earlier = jax.tree.map(lambda part: np.asarray(part)[step - 1], filtered.log_blocks)
+        belief = prior.replace(log_blocks=earlier) if step else prior
+        _raise_at(
+            step, model, belief, jax.tree.map(lambda part: part[step], events), int(before[step])
+        )
     return Smoothed(
         [first_rows(marginal, count) for marginal in marginals],
         0 - free_energy.sum(),
@@ -107,14 +116,17 @@ def _padded(rows: PyTree, leading: int, length: int, value: int) -> PyTree:
 @compiled(group=lambda model, *_: model.structure)
 def _smooth(
     model: Model, seen: Observation, actions: Int[Array, " steps"]
-) -> tuple[list[Float[Array, "steps _"]], Belief]:
+) -> tuple[list[Float[Array, "steps _"]], _Filtered]:
     """The smoothed marginals and the filtered beliefs. Each action precedes its observation."""
 
-    def forward(before: Belief, event: tuple[Observation, Array]) -> tuple[Belief, Belief]:
+    def forward(before: Belief, event: tuple[Observation, Array]) -> tuple[Belief, _Filtered]:
         after = filter_step(model, before, *event)
-        return after, after
+        kept = _Filtered(after.log_blocks, after.free_energy, after.status)
+        return before.replace(log_blocks=after.log_blocks), kept
 
-    def backward(later: list[Block], step: tuple[Belief, Array]) -> tuple[list[Block], list[Array]]:
+    def backward(
+        later: list[Block], step: tuple[_Filtered, Array]
+    ) -> tuple[list[Block], list[Array]]:
         # The formula above is the transpose of the derivative of the prediction, in logs.
         filtered, action = step
         pull_back = jax.vjp(lambda blocks: predict(model, blocks, action), [*filtered.log_blocks])[
@@ -130,17 +142,9 @@ def _smooth(
     ], filtered
 
 
-def _raise_at(
-    model: Model, step: int, filtered: Belief, seen: Observation, actions: PyTree
-) -> None:
+def _raise_at(step: int, model: Model, belief: Belief, seen: Observation, action: int) -> None:
     """Filter one step again on the host, which says what is wrong with it."""
-    before = jax.tree.map(lambda part: np.asarray(part)[step - 1], filtered)
-    event = (
-        before.replace(structure=model.structure) if step else prior_belief(model),
-        jax.tree.map(lambda part: part[step], seen),
-        int(actions[step]),
-    )
     try:
-        check_possible(filter_step(model, *event), model, *event)
+        check_possible(filter_step(model, belief, seen, action), model, belief, seen, action)
     except ValueError as error:
         raise ValueError(f"At observation {step}, counting from 0: {error}") from None

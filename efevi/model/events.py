@@ -163,10 +163,19 @@ def stack_observations(structure: Structure, observations: Any) -> Observation:
                 read_observation(structure, [None if index == MISSING else index for index in row])
             return Observation(indices.astype(np.int32))
     read = [read_observation(structure, observation) for observation in observations]
-    if len({jax.tree.structure(observation) for observation in read}) != 1:
-        raise ValueError(
-            "A trial needs at least one observation, and a modality that is soft at one step must "
-            "be soft at all of them."
-        )
+    if not read:
+        raise ValueError("A trial needs at least one observation.")
     stack = jnp.stack if is_traced(read) else np.stack
-    return jax.tree.map(lambda *steps: stack(steps), *read)
+    indices = stack([observation.indices for observation in read])
+    if not any(observation.evidence for observation in read):
+        return Observation(indices)
+
+    def weights(m: int, size: int) -> Any:
+        """A modality that is soft at any step is soft at all: an index is one-hot, or all ones."""
+        soft = [observation.evidence and observation.evidence[m] for observation in read]
+        hard = (indices[:, m, None] == np.arange(size)) | (indices[:, m, None] < 0)
+        rows = [1.0 * hard[t] if given is None else given for t, given in enumerate(soft)]
+        return None if all(given is None for given in soft) else stack(rows)
+
+    evidence = tuple(weights(m, modality.size) for m, modality in enumerate(structure.modalities))
+    return Observation(indices, evidence)

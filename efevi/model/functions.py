@@ -1,12 +1,13 @@
 """Build a sparse model of all that a simulator's functions can reach."""
 
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from efevi.model.model import Model
-from efevi.model.rules import chances_of, takes
+from efevi.model.rules import chances_of
 from efevi.probability.tables import Sparse
 
 MAX_STATES = 2_000_000
@@ -34,10 +35,10 @@ def from_functions(
     step : callable
         ``step(state, action)`` gives the next state, or a dictionary of probabilities.
     observe : callable
-        ``observe(state)`` gives the outcome, or a dictionary of probabilities. If it has a
-        parameter named ``action``, it is also given the action that led to the state.
+        ``observe(state)`` gives the outcome, or a dictionary of probabilities. With two
+        parameters, ``observe(state, action)`` also gets the action that led to the state.
     reward : callable, optional
-        ``reward(outcome)`` gives its log-preference, C. If it has a parameter named ``action``,
+        ``reward(outcome)`` gives its log-preference, C. With two parameters,
         ``reward(state, action)`` instead gives what that action pays in that state.
     goal : callable, optional
         ``goal(state)`` says whether a last state meets the goal.
@@ -45,7 +46,7 @@ def from_functions(
         Give up past this many states, in case there is no end to them.
     """
     states, outcomes = _Columns(), _Columns()
-    sees_action, pays_action = takes(observe, "action"), takes(reward, "action")
+    sees_action, pays_action = _needs_two(observe), _needs_two(reward)
     starts = {states.number(state): chance for state, chance in chances_of(start).items()}
     for state in states.values:  # The list grows as new states are found.
         if len(states.values) > max_states:
@@ -57,14 +58,14 @@ def from_functions(
             outcomes.add(observe(state))
         for action in actions:
             if sees_action:
-                outcomes.add(observe(state, action=action))
+                outcomes.add(observe(state, action))
             states.add(step(state, action))
     count = len(states.values)
     prior = np.zeros(count)
     prior[list(starts)] = list(starts.values())
     preferences = payments = None
     if reward is not None and pays_action:
-        payments = [[reward(state, action=action) for action in actions] for state in states.values]
+        payments = [[reward(state, action) for action in actions] for state in states.values]
     elif reward is not None:
         preferences = [[reward(outcome) for outcome in outcomes.values]]
     return Model(
@@ -79,6 +80,15 @@ def from_functions(
         outcomes={"outcome": _as_labels(outcomes.values)},
         actions=_as_labels(actions),
     )
+
+
+def _needs_two(function: Any) -> bool:
+    """Whether a function has two parameters without defaults. A built-in one may not say."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 2
 
 
 def _as_labels(values: Sequence[Any]) -> list[Any]:

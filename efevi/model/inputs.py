@@ -84,6 +84,8 @@ def _read_entry(structure: Structure, name: str, place: int, entry: Any) -> Any:
     source = (
         "" if name == "pD" else f"That follows from {name[-1]}_dependencies and the sizes in B."
     )
+    if name == "A" and table.ndim > len(axes):
+        source += " An axis for the last action needs A_action_dependencies."
     validation.check_shape(title, table, axes, source)
     if name.startswith("p"):
         if isinstance(table, Sparse):

@@ -191,6 +191,10 @@ class Model:
         return self.structure.A_dependencies
 
     @property
+    def A_action_dependencies(self) -> Dependencies:
+        return self.structure.A_action_dependencies
+
+    @property
     def B_dependencies(self) -> Dependencies:
         return self.structure.B_dependencies
 

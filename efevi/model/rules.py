@@ -112,7 +112,15 @@ def from_rules(
 def _action_inputs(
     function: Rule, controls: Sequence[Variable], joint: Variable
 ) -> Sequence[Variable]:
-    return [joint] if takes(function, "action") else controls
+    """The joint action if a rule takes ``action``, and else the controls."""
+    if not callable(function) or "action" not in inspect.signature(function).parameters:
+        return controls
+    if "action" in _names(controls) and sum(control.size > 1 for control in controls) > 1:
+        raise ValueError(
+            "In reward and allowed, action means the joint action, but one of several controls "
+            "has that name too. Rename the control."
+        )
+    return [joint]
 
 
 def _by_joint_action(model: Model, title: str, function: Rule) -> np.ndarray:
@@ -122,20 +130,12 @@ def _by_joint_action(model: Model, title: str, function: Rule) -> np.ndarray:
         title, function, model.factors, _action_inputs(function, structure.controls, model.action)
     )
     table = rule.numbers()
-    if takes(function, "action"):
+    if "action" in _names(rule.controls):
         return table
     values = [structure.control_values[:, structure.controls.index(c)] for c in rule.controls]
     columns = np.ravel_multi_index(values, [c.size for c in rule.controls]) if values else 0
     flat = table.reshape(*table.shape[: len(rule.parents)], -1)
     return flat[..., np.broadcast_to(columns, model.num_actions)]
-
-
-def takes(function: Any, parameter: str) -> bool:
-    """Whether a function has a parameter of this name. Built-in ones may not say."""
-    try:
-        return parameter in inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        return False
 
 
 def state_table(title: str, function: Rule, factors: Sequence[Variable]) -> np.ndarray:

@@ -14,14 +14,13 @@ from efevi.model.model import Model, remembered, without_labels
 from efevi.planners import default
 from efevi.planners.hints import Hints, find_hints
 from efevi.planners.planner import Planner, check_planner
-from efevi.planners.problem import Inputs, Options
+from efevi.planners.problem import EPISTEMIC_TERMS, Inputs, Options
 from efevi.planners.questions import summarise
 from efevi.planners.reach import find_reach
 from efevi.planners.result import Plan
 from efevi.planners.ties import Ties, check_ties
 from efevi.planners.weights import Weights, read_weights
 from efevi.pytree import is_traced
-from efevi.wiring import TERM_KINDS
 
 
 def plan(
@@ -132,7 +131,11 @@ def make_plan(
     steps_left: ArrayLike | None,
     time: ArrayLike | None,
 ) -> Plan:
-    """`plan` on checked arguments. This is the one place that decides what runs."""
+    """`plan` on checked arguments. This is the one place that decides what runs.
+
+    It finds the hints, chooses the planner and the horizon whose code runs, and strips the model of
+    all that compiled code need not know.
+    """
     horizon, named = settings.horizon, settings.planner
     hints = settings.hints or hints_for(model, belief, weights, named)
     planner = named or default.default_planner(model, hints)
@@ -153,6 +156,7 @@ def make_plan(
         settings.factorised,
         settings.ties,
         settings.memory_limit,
+        # These two are always traced, so they cannot wait to see whether a search is needed.
         may_search=decides_later or settings.hints is not None,
         decides_later=decides_later,
     )
@@ -179,7 +183,7 @@ def make_plan(
 
 def names_variables(nodes: Sequence[Node], without: Sequence[str]) -> bool:
     """Whether compiled code must know the model's names, because these arguments use them."""
-    return bool(nodes) or not TERM_KINDS.issuperset(without)
+    return bool(nodes) or any(name not in EPISTEMIC_TERMS for name in without)
 
 
 def hints_for(model: Model, belief: Belief, weights: Weights, planner: Planner | None) -> Hints:

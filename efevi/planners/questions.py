@@ -153,7 +153,8 @@ def states(solution: Solution, inputs: Inputs, policy: Array) -> list[Array]:
     """A node on each factor keeps it in the schedule, and the model is left uncut."""
     names = [edges.state(factor.name) for factor in inputs.model.factors]
     readers = tuple(Potential(0.0, reads=(edge,), name=edge) for edge in names)
-    whole = problem_of(solution.problem.options, inputs._replace(nodes=readers, reach=None))
+    options = solution.problem.options._replace(without=())
+    whole = problem_of(options, inputs._replace(nodes=readers, reach=None))
     return jax.vmap(lambda blocks: [joint.marginal(blocks, [edge]).values for edge in names])(
         whole.along(policy)
     )

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from efevi.graph.schedule import Schedule, compile_schedule
-from efevi.model.structure import Structure
+from efevi.model.structure import Structure, Variable
 from efevi.planners import questions
 from efevi.planners.closed_loop.contingent import ContingentPlan
 from efevi.planners.methods import PASSES, Method
@@ -197,9 +197,12 @@ class Plan(Record):
 
     @cached_property
     def graph(self) -> nx.DiGraph:
-        """The time slice that ran, as a networkx graph."""
-        model = self._inputs.model.with_tables(structure=self._structure)
-        return graph_of(self._options, self._inputs._replace(model=model))
+        """The time slice that ran, as a networkx graph. For a batch, that of its first plan."""
+        inputs = self._inputs
+        if self.efe.ndim:
+            inputs = jax.tree.map(lambda batch: batch[(0,) * self.efe.ndim], inputs)
+        model = inputs.model.with_tables(structure=self._structure)
+        return graph_of(self._options, inputs._replace(model=model))
 
     @property
     def schedule(self) -> Schedule:
@@ -209,17 +212,23 @@ class Plan(Record):
         return dataclasses.replace(compile_schedule(self.graph), passes=passes)
 
     @property
+    def _action_variable(self) -> Variable:
+        if self.efe.ndim:
+            raise ValueError("This is a batch of plans. For labels, take one with jax.tree.map.")
+        return self._structure.action
+
+    @property
     def action_label(self) -> Any:
-        return self._structure.action.label(self.action)
+        return self._action_variable.label(self.action)
 
     @property
     def policy_labels(self) -> list[Any]:
-        return [self._structure.action.label(u) for u in self.policy.tolist() if u >= 0]
+        return [self._action_variable.label(u) for u in self.policy.tolist() if u >= 0]
 
     @property
     def named_probs(self) -> dict[Any, float]:
         """`action_probs` by label."""
-        action = self._structure.action
+        action = self._action_variable
         return {action.label(u): chance for u, chance in enumerate(self.action_probs.tolist())}
 
     def __repr__(self) -> str:

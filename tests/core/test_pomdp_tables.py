@@ -84,6 +84,18 @@ def test_a_reward_rule_may_take_one_of_several_controls():
     assert efevi.update(model, None, ["b"], {"walk": "no", "look": "open"})["x"].tolist() == [0, 1]
 
 
+def test_action_cannot_mean_both_a_control_and_the_joint_action():
+    with pytest.raises(ValueError, match="Rename the control"):
+        efevi.from_rules(
+            states={"tiger": SIDES},
+            outcomes={"sound": SIDES},
+            actions={"action": ACTIONS, "shout": ["no", "yes"]},
+            transitions={"tiger": move},
+            observations={"sound": hear},
+            reward=pay,
+        )
+
+
 def test_a_control_may_move_a_sensor_alone():
     peek = np.stack([np.eye(2), np.full((2, 2), 0.5)], -1)
     model = efevi.Model([peek[..., ::-1]], [np.eye(2)[..., None]], A_action_dependencies=[[0]])
@@ -192,6 +204,8 @@ def test_such_a_modality_is_missing_before_the_first_action():
         efevi.update(tiger(), None, [0])
     traced = jax.jit(lambda seen: efevi.update(tiger(), None, seen))(np.array([0]))
     assert traced.status == efevi.Status.OUT_OF_RANGE
+    with pytest.raises(ValueError, match="the simulator shows it before any"):
+        efevi.rollout(efevi.Agent(tiger(), 1), efevi.Simulator(efevi.Model([np.eye(2)], tiger().B)))
     assert traced[0].tolist() == efevi.update(tiger(), None, [None])[0].tolist() == [0.5, 0.5]
 
 

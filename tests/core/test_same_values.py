@@ -160,6 +160,32 @@ def test_a_node_reads_what_the_agent_has_learned():
     assert efevi.rollout(agent, world, steps=6).trials.action[0, 0, :6].tolist() == expected
 
 
+def test_a_rollout_samples_in_logs_and_shows_its_hooks_the_users_tables():
+    model = efevi.Model([np.eye(2)], [line(2, 0)], [[0, 120]], [[1, 0]], pA=[np.eye(2)])
+    learning = efevi.Learning(only={"A": {0: [[1, 0]]}})
+    agent = efevi.Agent(model, 1, choose="marginal", sample=True, alpha=0.001, learning=learning)
+
+    def record(model, trajectory):
+        return {"action": trajectory.action[0], "entry": model.B[0][0, 0, 0]}
+
+    means = (
+        efevi.rollout(agent, efevi.Simulator(model), agents=1000, record=record).to_frame().mean()
+    )
+    assert means.action == pytest.approx(0.53, abs=0.05) and means.entry == 1
+
+
+def test_details_of_a_batch_and_of_a_plan_without_its_own_node():
+    model, toll = efevi.tasks.tmaze(paying=True).model, efevi.Potential(0, reads="action")
+    batch = jax.vmap(lambda gamma: efevi.plan(model, horizon=2, gamma=gamma))(jnp.ones(3))
+    assert "Ambiguity(cue)" in str(batch.schedule)
+    with pytest.raises(ValueError, match="batch of plans"):
+        _ = batch.named_probs
+    plan = efevi.plan(model, horizon=2, nodes=[toll], without="Potential")
+    np.testing.assert_array_equal(plan.states[0], batch.states[0][0])
+    with pytest.raises(ValueError, match=r"Ambiguity\(cue\)"):
+        efevi.plan(model, horizon=2, without="Goal")
+
+
 def test_the_shapes_of_annotations_are_checked():
     with pytest.raises(AssertionError, match="probs of draw"):
         logs.draw(jnp.ones((1, 1)), jnp.zeros(()))

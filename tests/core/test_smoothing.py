@@ -53,6 +53,13 @@ def test_a_late_cue_informs_the_first_step_also_under_jit():
     assert traced["reward"].tolist() == [[0, 1], [0, 1]] and traced.status == 0
 
 
+def test_soft_hard_and_missing_entries_can_be_mixed():
+    model = efevi.Model([[[0.75, 0.25], [0.25, 0.75]]], [np.eye(2)[..., None]])
+    found = efevi.smooth(model, [[None], [[0.9, 0.1]], [0]], [0, 0])
+    np.testing.assert_allclose(found[0], [[0.875, 0.125]] * 3, atol=1e-6)
+    assert found.log_evidence == pytest.approx(np.log((0.7 * 0.75 + 0.3 * 0.25) / 2), abs=1e-6)
+
+
 def test_a_hundred_thousand_steps_keep_their_precision():
     """A hidden coin never changes, and the readings favour one side by a single count."""
     model = efevi.Model([[[0.75, 0.25], [0.25, 0.75]]], [np.eye(2)[..., None]])
