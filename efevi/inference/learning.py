@@ -64,10 +64,9 @@ class Learning(Record):
                 masks = per_variable(model.structure, name, self.only.get(name, {}))
             for place, mask in enumerate(masks):
                 if mask is not None:
+                    mask = jnp.asarray(mask) if is_traced(mask) else np.asarray(mask)
                     _check_learnable(model, name, place, mask)
-                    chosen.setdefault(name, {})[place] = (
-                        jnp.asarray(mask) if is_traced(mask) else np.asarray(mask)
-                    )
+                    chosen.setdefault(name, {})[place] = mask
         return chosen
 
 

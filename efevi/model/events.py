@@ -1,6 +1,6 @@
 """Read an observation or an action, given by index or by label."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -155,17 +155,17 @@ def stack_observations(structure: Structure, observations: Any) -> Observation:
     if isinstance(observations, jax.Array) and is_traced(observations):
         return jax.vmap(partial(read_observation, structure))(observations)
     if isinstance(observations, np.ndarray | jax.Array) and observations.dtype.kind in "iu":
-        indices = np.asarray(observations)
-        indices = indices[:, None] if indices.ndim == 1 else indices
+        table = np.asarray(observations)
+        table = table[:, None] if table.ndim == 1 else table
         sizes = [modality.size for modality in structure.modalities]
-        if indices.size and indices.shape[1:] == (len(sizes),):
-            for row in indices[((indices < MISSING) | (indices >= sizes)).any(1)][:1].tolist():
+        if table.size and table.shape[1:] == (len(sizes),):
+            for row in table[((table < MISSING) | (table >= sizes)).any(1)][:1].tolist():
                 read_observation(structure, [None if index == MISSING else index for index in row])
-            return Observation(indices.astype(np.int32))
+            return Observation(table.astype(np.int32))
     read = [read_observation(structure, observation) for observation in observations]
     if not read:
         raise ValueError("A trial needs at least one observation.")
-    stack = jnp.stack if is_traced(read) else np.stack
+    stack: Callable[..., Any] = jnp.stack if is_traced(read) else np.stack
     indices = stack([observation.indices for observation in read])
     if not any(observation.evidence for observation in read):
         return Observation(indices)

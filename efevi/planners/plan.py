@@ -14,7 +14,7 @@ from efevi.model.model import Model, remembered, without_labels
 from efevi.planners import default
 from efevi.planners.hints import Hints, find_hints
 from efevi.planners.planner import Planner, check_planner
-from efevi.planners.problem import EPISTEMIC_TERMS, Inputs, Options
+from efevi.planners.problem import EPISTEMIC_TERMS, MOST_STEPS, Inputs, Options
 from efevi.planners.questions import summarise
 from efevi.planners.reach import find_reach
 from efevi.planners.result import Plan
@@ -144,9 +144,9 @@ def make_plan(
     keeps_labels = names_variables(nodes, settings.without)
     tables, shared_horizon = _prepared(model, planner, horizon, hints.has_novelty, keeps_labels)
     if is_traced(steps_left):
-        steps_left = jnp.minimum(jnp.asarray(steps_left), horizon)
+        steps_left = jnp.minimum(jnp.asarray(steps_left), min(horizon, MOST_STEPS))
     elif shared_horizon or steps_left is not None:
-        steps_left = np.int32(min(steps, 2**31 - 1))
+        steps_left = np.int32(min(steps, MOST_STEPS))
     decides_later = not named and default.must_decide_later(model, hints, horizon)
     options = Options(
         planner,

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 MAX_JOINT_STATES = 2**16
 """Coupled factors with more joint states than this are predicted as separate marginals."""
+MOST_STEPS = 2**31 - 1
+"""What an int32 can count. A longer horizon is refused for its memory."""
 SMALLEST_GAMMA = 1e-6
 EPISTEMIC_TERMS = ("Exploration", "Ambiguity")
 
@@ -282,7 +284,7 @@ def problem_of(options: Options, inputs: Inputs) -> Problem:
         discount=packed[weights.DISCOUNT],
         steps_left=options.horizon
         if steps_left is None
-        else jnp.clip(steps_left, 1, options.horizon).astype(jnp.int32),
+        else jnp.clip(steps_left, 1, min(options.horizon, MOST_STEPS)).astype(jnp.int32),
         time=0 if inputs.time is None else jnp.asarray(inputs.time).astype(jnp.int32),
         model=inputs.whole_model,
     )
