@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from efevi import console
+
 CHECKS = {
     "lexical": "the lexical T-maze at horizons 1 to 7, in float32 and float64 (the default)",
     "environments": "pymdp's bundled environments, by plan and through pymdp's rollout",
@@ -67,6 +69,7 @@ def _run(command: str, options: dict[str, object]) -> bool:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    console.print_any_text()
     options = vars(_parser().parse_args(arguments))
     try:
         return 0 if _run(options.pop("command") or "lexical", options) else 1

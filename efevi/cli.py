@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 import efevi
-from efevi import tasks
+from efevi import console, tasks
 from efevi.agents.episodes import Episode
 from efevi.presets import PLANNERS
 
@@ -64,14 +64,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = _parser().parse_args(arguments)
-    efevi.enable_compile_cache()
-    try:
-        _run(options)
-    except (ValueError, OSError, ImportError) as error:
-        sys.exit(f"efevi: {error}")
-    except KeyboardInterrupt:
-        sys.exit("efevi: interrupted.")
+    with console.command("efevi"):
+        _run(_parser().parse_args(arguments))
 
 
 def _run(options: argparse.Namespace) -> None:

@@ -1,10 +1,9 @@
 """The `lexmaze` command."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 
-import efevi
+from efevi import console
 from lexmaze.fitting import commands as fitting
 from lexmaze.study import commands as study
 
@@ -16,13 +15,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     study.add_commands(commands)
     fitting.add_commands(commands)
-    options = parser.parse_args(arguments)
-    efevi.enable_compile_cache()
-    try:
+    with console.command("lexmaze"):
+        options = parser.parse_args(arguments)
         options.run(options)
-    except (ValueError, OSError) as error:
-        sys.exit(f"lexmaze: {error}")
-    except MemoryError:
-        sys.exit("lexmaze: out of memory. Earlier results are unchanged.")
-    except KeyboardInterrupt:
-        sys.exit("lexmaze: interrupted. Earlier results are unchanged.")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,10 @@ from jax import Array, lax
 from efevi.compilation import compiled
 from efevi.errors import Status, check_number, check_option, check_type, whole_number
 from efevi.graph.nodes import Node
-from efevi.inference.filtering import check_possible, filter_step, prior_belief
+from efevi.inference.filtering import check_joint_states, check_possible, filter_step, prior_belief
 from efevi.inference.learning import Learning, learn_step, learn_trial
 from efevi.model.belief import Belief, read_belief
+from efevi.model.counts import first_counts
 from efevi.model.events import (
     MISSING,
     Observation,
@@ -25,6 +26,7 @@ from efevi.model.events import (
     stack_actions,
     stack_observations,
 )
+from efevi.model.labels import by_name
 from efevi.model.model import Model
 from efevi.planners.hints import Hints
 from efevi.planners.plan import Settings, make_plan, names_variables, read_names, read_nodes
@@ -54,6 +56,20 @@ class AgentState(Record):
     belief: Belief
     action: Any
     time: Any
+
+    @property
+    def status(self) -> Any:
+        """An `efevi.Status`, for compiled code: that of the first observation that was not OK."""
+        return self.belief.status
+
+
+class Choice(NamedTuple):
+    """An action, the probabilities with which it was drawn, and the plan behind it."""
+
+    action: Any
+    probs: Array
+    """Those of the plan, if the agent does not sample."""
+    plan: Plan
 
 
 class Agent(Record):
@@ -108,6 +124,7 @@ class Agent(Record):
         check_planner(self.planner)
         self.__dict__.update(
             horizon=whole_number("horizon", self.horizon),
+            epistemic=by_name(self.epistemic),
             without=read_names(self.without),
             nodes=read_nodes(self.nodes),
         )
@@ -117,8 +134,12 @@ class Agent(Record):
         check_ties(self.ties)
         if self.steps is not None:
             self.__dict__["steps"] = whole_number("steps", self.steps)
-        if self.learning is not None and not self.learning.masks(self.model, "ABD"):
-            raise ValueError("learning needs Dirichlet counts. Give the model pA, pB or pD.")
+        if not self.factorised:
+            check_joint_states(self.model)
+        if self.learning is not None:
+            if not self.learning.masks(self.model, "ABD"):
+                raise ValueError("learning needs Dirichlet counts. Give the model pA, pB or pD.")
+            self.learning.check_counts(self.model)
 
     def weights(self) -> Weights:
         """The weights of the agent's objective, checked."""
@@ -149,6 +170,8 @@ class Agent(Record):
     def reset(self, model: Model | None = None) -> AgentState:
         """The state at the start of a trial, with a model learned earlier if there is one."""
         model = model or self.model
+        if self.learning is not None and model is not self.model:
+            self.learning.check_counts(model)
         return AgentState(model, prior_belief(model), np.int32(MISSING), np.int32(0))
 
     def step(
@@ -156,13 +179,19 @@ class Agent(Record):
     ) -> tuple[AgentState, Plan]:
         """Take in an observation and choose the next action, which the new state holds.
 
-        If no plan exists, that action is −1. `key` is needed only to sample.
+        If no plan exists, that action is −1. So it is in compiled code from an impossible or
+        out-of-range observation until `reset`, and the state and its plans keep that `status`.
+        `key` is needed only to sample.
         """
         return self.step_by(partial(self.decide, key=key), state, observation)
 
     def observe(self, state: AgentState, observation: Any) -> AgentState:
-        """Filter and learn, without choosing. A trial's last observation needs only this."""
-        return self.step_by(lambda informed: (informed, None), state, observation)[0]
+        """Filter and learn, without choosing. A trial's last observation needs only this.
+
+        A model without choices takes its one action, so that time passes between observations.
+        """
+        observed = self.step_by(lambda informed: (informed, None), state, observation)[0]
+        return observed.replace(action=np.int32(0)) if state.model.num_actions == 1 else observed
 
     def step_by(
         self,
@@ -180,32 +209,36 @@ class Agent(Record):
             seen,
             read_action_if_any(structure, state.action),
         )
-        belief = filter_step(model, *event)
+        filtered = filter_step(model, *event)
+        belief = filtered.with_fault(event[0].fault)
         # As in pymdp, a plan does not yet use what its own observation has taught.
         chosen, result = decide(AgentState(model, belief, np.int32(MISSING), state.time))
-        check_possible(
-            belief, model, *event
-        )  # Only now, so that the plan is queued without a wait.
+        check_possible(filtered, model, *event)
         if self.learning is not None and self.learning.when == "step":
-            model = learn_step(model, *event, self.learning, self.model)
+            model = learn_step(model, *event, self.learning, first_counts(self.model.history))
         return AgentState(model, belief, chosen.action, chosen.time), result
 
     def decide(self, state: AgentState, key: Array | None = None) -> tuple[AgentState, Plan]:
         """Plan from the present belief and choose an action."""
+        action, _, made = self.choice(state, key)
+        return AgentState(state.model, state.belief, action, state.time + 1), made
+
+    def choice(self, state: AgentState, key: Array | None = None) -> Choice:
+        """What `decide` chooses, and how."""
         made = self.plan(state)
         if not self.sample:
-            action = made.action if self.choose == "best" else made.mode
+            action, probs = made.action if self.choose == "best" else made.mode, made.action_probs
         elif key is None:
             raise ValueError("An agent that samples needs a key, such as jax.random.key(0).")
         elif self.choose == "marginal":
-            action = _draw(key, made.log_action_probs, self.alpha)
+            action, probs = _draw(key, made.log_action_probs, self.alpha)
         else:
-            action = _draw(key, self._sharpened(state).log_action_probs, 1.0)
+            is_unchanged = not is_traced(self.alpha) and self.alpha == 1
+            sharpened = made if is_unchanged else self._sharpened(state)
+            action, probs = _draw(key, sharpened.log_action_probs, 1.0)
         if is_traced(action):
-            action = jnp.where(made.status == 0, action, MISSING)
-        else:
-            action = np.int32(MISSING if made.status else np.asarray(action))
-        return AgentState(state.model, state.belief, action, state.time + 1), made
+            return Choice(jnp.where(made.status == 0, action, MISSING), probs, made)
+        return Choice(np.int32(MISSING if made.status else np.asarray(action)), probs, made)
 
     def plan(self, state: AgentState) -> Plan:
         """The plan from a state. If none exists, its `status` says so."""
@@ -254,7 +287,7 @@ class Agent(Record):
             )
         if not is_traced((model, seen, actions)):
             _check_trial(model, seen, actions)
-        return learn_trial(model, seen, actions, self.learning, self.model)
+        return learn_trial(model, seen, actions, self.learning, first_counts(self.model.history))
 
 
 def _check_trial(model: Model, seen: Observation, actions: Array) -> None:
@@ -266,5 +299,7 @@ def _check_trial(model: Model, seen: Observation, actions: Array) -> None:
 
 
 @compiled(group=lambda key, log_probs, alpha: log_probs.shape)
-def _draw(key: Array, log_probs: Array, alpha: Any) -> Array:
-    return logs.draw(logs.softmax(logs.scale(alpha, log_probs)), jax.random.uniform(key))
+def _draw(key: Array, log_probs: Array, alpha: Any) -> tuple[Array, Array]:
+    """An action, and the probabilities to the power `alpha` that it was drawn from."""
+    probs = logs.softmax(logs.scale(alpha, log_probs))
+    return logs.draw(probs, jax.random.uniform(key)), probs

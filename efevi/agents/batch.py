@@ -1,20 +1,23 @@
 """Many agents over many trials, as one compiled program on all devices."""
 
 import dataclasses
+import operator
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
+from efevi.agents.adapters import read_environment
 from efevi.agents.agent import Agent
 from efevi.agents.chunks import Chunks
-from efevi.agents.environment import Environment, Simulator, check_environment
-from efevi.agents.program import Program, TrialHook
+from efevi.agents.environment import Environment, Simulator
+from efevi.agents.program import Program, TrialHook, with_learned
 from efevi.agents.table import tidy_table
 from efevi.agents.trial import read_steps, seed_words
 from efevi.errors import check_option, whole_number
 from efevi.model.belief import read_belief
+from efevi.model.inputs import to_device
 from efevi.model.model import Model, without_labels
 from efevi.planners.default import default_planner
 from efevi.planners.plan import check_preference_rows, hints_for
@@ -43,6 +46,13 @@ class Rollout:
     trials: Any
     learned: dict[str, Any]
     model: Model
+    own_models: Model | None = dataclasses.field(default=None, repr=False)
+    """Those of `per_agent`, stacked."""
+
+    def learned_model(self, agent: int = 0) -> Model:
+        """One agent's model after its last trial, from which another rollout can go on."""
+        own, learned = jax.tree.map(operator.itemgetter(agent), (self.own_models, self.learned))
+        return with_learned(own or self.model, to_device(learned))
 
     def to_frame(self) -> "pd.DataFrame":
         """A tidy table: one row per step, or per trial if `record` gave a dictionary."""
@@ -98,9 +108,14 @@ def rollout(
     trials, seed = whole_number("trials", trials), whole_number("seed", seed, 0)
     varied = {name: _stacked(agent, name, values) for name, values in (per_agent or {}).items()}
     agents = _count_agents(agents, varied)
-    check_environment(varied.get("model", agent.model), varied.get("environment", environment))
+    model = varied.get("model", agent.model)
+    if "environment" in varied:
+        read_environment(model, varied["environment"])
+    else:
+        environment = read_environment(model, environment)
     check_preference_rows(agent.model, agent.last_step_planned(steps))
 
+    own_models = varied.get("model")
     length = max(n for n in range(1, TRIALS_PER_CALL + 1) if trials % n == 0)
     program = Program(steps, length, after_trial, record)
     shared = (*_with_hints(agent, varied), environment, seed_words(seed))
@@ -110,7 +125,8 @@ def rollout(
     if not (runs_users_code or _with_largest(agent, varied).names_variables):
         shared, varied = _without_labels((shared, varied))
     results, learned = Chunks(program, shared, varied, agents, trials).run(progress)
-    return Rollout(results, learned, agent.model)
+    learned.pop("history", None)
+    return Rollout(results, learned, agent.model, own_models)
 
 
 def _stacked(agent: Agent, name: str, values: Any) -> Any:

@@ -83,10 +83,13 @@ class Chunks:
 
 
 def _working_memory(traced: jax.stages.Traced) -> int:
-    """In bytes, on each device. Asking JAX again would take longer than a small rollout."""
+    """In bytes on each device, or 0 if the backend does not say.
+
+    Asking JAX again would take longer than a small rollout.
+    """
     if traced.jaxpr not in _WORKING_MEMORY:
         analysis: PyTree = traced.lower().compile().memory_analysis()
-        _WORKING_MEMORY[traced.jaxpr] = analysis.temp_size_in_bytes
+        _WORKING_MEMORY[traced.jaxpr] = analysis.temp_size_in_bytes if analysis else 0
     return _WORKING_MEMORY[traced.jaxpr]
 
 

@@ -9,9 +9,9 @@ from jax import Array
 
 from efevi.compilation import compiled
 from efevi.errors import check_type, listing
-from efevi.model import validation
 from efevi.model.events import MISSING
 from efevi.model.inputs import to_device
+from efevi.model.labels import read_array
 from efevi.model.model import Model, without_labels
 from efevi.model.rules import state_table
 from efevi.probability import logs
@@ -38,6 +38,10 @@ class Environment(Record):
     def step(self, key: Array, state: Any, action: Any) -> Percept:
         """Take a joint action."""
         raise NotImplementedError
+
+    def matched_to(self, model: Model) -> "Environment":
+        """The environment for an agent with this model. Raises if that agent would misread it."""
+        return self
 
 
 class Simulator(Environment):
@@ -66,11 +70,12 @@ class Simulator(Environment):
             if (given := getattr(self, name)) is not None:
                 if callable(given):
                     given = state_table(name, given, self.model.factors)
-                table = validation.as_array(name, given)
-                validation.check_shape(
-                    name, table, self.model.factors, "It has one axis per factor."
-                )
+                table = read_array(name, given, self.model.factors, "It has one axis per factor.")
                 self.__dict__[name] = to_device(table)
+
+    def matched_to(self, model: Model) -> "Simulator":
+        _check_indices_agree(model, self.model)
+        return self
 
     def reset(self, key: Array) -> Percept:
         return _reset(without_labels(self.model), self.terminal, key)
@@ -131,16 +136,8 @@ def _percept(
     return Percept(state, jnp.stack(outcomes), reward, done)
 
 
-def check_environment(model: Model, environment: Any) -> None:
-    """Refuse an environment whose indices an agent with this model would misread."""
-    if not (hasattr(environment, "reset") and hasattr(environment, "step")):
-        raise TypeError(
-            f"environment must have reset and step methods, and {type(environment).__name__} has "
-            "not. To act in a model, pass efevi.Simulator(model)."
-        )
-    if not isinstance(environment, Simulator):
-        return
-    world = environment.model
+def _check_indices_agree(model: Model, world: Model) -> None:
+    """Refuse a simulator's model whose indices an agent with this model would misread."""
     if world.num_actions != model.num_actions:
         raise ValueError(
             f"The agent's model has {model.num_actions} joint actions, but the simulator's has "

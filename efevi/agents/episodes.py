@@ -1,5 +1,6 @@
 """Episodes stepped on the host, for environments and models that cannot or need not be traced."""
 
+import copy
 import dataclasses
 import time
 from collections.abc import Callable, Iterator
@@ -9,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from efevi.agents.adapters import read_environment
 from efevi.agents.agent import Agent, AgentState
-from efevi.agents.environment import Environment, Percept, check_environment
+from efevi.agents.environment import Environment, Percept
 from efevi.agents.trial import read_steps, seed_words, trial_keys
 from efevi.errors import whole_number
 from efevi.model.belief import Belief
-from efevi.model.events import Observation, read_observation
+from efevi.model.events import MISSING, Observation, read_observation
 from efevi.model.model import Model
 from efevi.planners.result import Plan
 
@@ -69,6 +71,8 @@ def run_episodes(
 ) -> Iterator[Episode]:
     """Play episodes one after another, keeping what the agent learns.
 
+    The environment may also be one of Gymnasium's or pymdp's.
+
     An episode ends when the environment is done, after `steps` actions (by default the agent's
     `steps`, or else its horizon), or when no plan exists.
 
@@ -77,7 +81,7 @@ def run_episodes(
     with the same observation share the plan.
     """
     steps = read_steps(agent, steps)
-    check_environment(agent.model, environment)
+    environment = read_environment(agent.model, environment)
     episodes, seed = whole_number("episodes", episodes), whole_number("seed", seed, 0)
     if steps > agent.horizon and not replan:
         raise ValueError(f"steps is {steps}, but the agent's plan ends after {agent.horizon}.")
@@ -139,9 +143,11 @@ def _play(
             percept = environment.reset(world_key)
         if isinstance(percept.observation, jax.Array):
             percept = jax.tree.map(np.asarray, percept)
+        else:  # An environment may write its next observation into the same buffer.
+            percept = percept._replace(observation=copy.deepcopy(percept.observation))
         started, plan = time.perf_counter(), None
         if percept.done or t == steps:
-            state = agent.observe(state, percept.observation)
+            state = agent.observe(state, percept.observation).replace(action=np.int32(MISSING))
         else:
             seen = read_observation(model.structure, percept.observation)
             decide = (

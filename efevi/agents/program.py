@@ -30,12 +30,18 @@ class Program:
 
     def changing(self, model: Model) -> dict[str, PyTree]:
         """The tables that each agent needs its own copy of: those with counts, and the counts."""
-        tables = {}
+        tables: dict[str, PyTree] = {}
         for name in "ABD":
             if (counts := getattr(model, f"p{name}")) is not None:
                 pairs = zip(getattr(model, name), counts, strict=True)
                 tables[name] = tuple(None if count is None else table for table, count in pairs)
                 tables[f"p{name}"] = counts
+        if model.history:
+            # The first counts never change, not even if a hook replaces the counts.
+            tables["history"] = {
+                name: tuple(history and history._replace(first=None) for history in entries)
+                for name, entries in model.history.items()
+            }
         return tables
 
     def __call__(self, shared: PyTree, own: PyTree) -> tuple[PyTree, PyTree]:
@@ -46,16 +52,16 @@ class Program:
         agent = agent.replace(**varied)
 
         def one_trial(learned: dict[str, PyTree], trial: Array) -> tuple[PyTree, PyTree]:
-            start = _with_learned(agent.model, learned)
+            start = with_learned(agent.model, learned)
             keys = trial_keys(seed, number, trial, self.steps)
             # The planner gets B in its own layout, and the hooks get it as the user gave it.
             laid_out = start if moves is None else start.with_tables(B=moves)
             model, trajectory = run_trial(agent, environment, laid_out, keys)
             status = trajectory.status.max()
             if self.after_trial is not None:
-                model = self.after_trial(_with_learned(start, self.changing(model)), trajectory)
+                model = self.after_trial(with_learned(start, self.changing(model)), trajectory)
                 status = jnp.where(
-                    _differ(model, _with_learned(start, self.changing(model))), LOST, status
+                    _differ(model, with_learned(start, self.changing(model))), LOST, status
                 )
             kept = trajectory if self.record is None else self.record(start, trajectory)
             return self.changing(model), (kept, status)
@@ -64,20 +70,19 @@ class Program:
 
 
 def _differ(first: Model, second: Model) -> PyTree:
+    first, second = first.with_tables(history=None), second.with_tables(history=None)
     if len({jax.tree.structure(first), jax.tree.structure(second)}) > 1:
         return True
     pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
     return jnp.any(jnp.array([jnp.any(a != b) for a, b in pairs if a is not b], bool))
 
 
-def _with_learned(model: Model, learned: Mapping[str, PyTree]) -> Model:
-    tables = {
-        name: tuple(
-            old if new is None else new
-            for old, new in zip(getattr(model, name), entries, strict=True)
-        )
-        for name, entries in learned.items()
-    }
+def with_learned(model: Model, learned: Mapping[str, PyTree]) -> Model:
+    """The model with the arrays that `Program.changing` gave."""
+    old = {name: getattr(model, name) for name in learned}
+    tables = jax.tree.map(
+        lambda new, kept: kept if new is None else new, learned, old, is_leaf=lambda x: x is None
+    )
     return model.with_tables(**tables)
 
 

@@ -36,7 +36,9 @@ class Trajectory(NamedTuple):
         The variational free energy of the observation.
     action : int array
         The action chosen next, or −1.
-    action_probs, efe, exact
+    action_probs
+        Those that the action was drawn from, or the plan's if the agent does not sample.
+    efe, exact
         From the plan behind that action.
     status : int array
         An `efevi.Status`. `NO_PLAN` ends the trial.
@@ -105,8 +107,8 @@ def run_trial(
     steps = (len(keys) - 3) // 2
 
     def decide(key: Array, state: AgentState) -> _Decision:
-        chosen, plan = agent.decide(state, key)
-        return _Decision(chosen.action, plan.action_probs, plan.efe, plan.exact, plan.status)
+        action, probs, plan = agent.choice(state, key)
+        return _Decision(action, probs, plan.efe, plan.exact, plan.status)
 
     def one_step(carry: tuple[AgentState, Percept, Array], keys: PyTree) -> tuple[PyTree, PyTree]:
         (state, percept, active), (choice_key, world_key) = carry, keys

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from efevi.errors import MEMORY_LIMIT, check_memory, check_option, check_type
+from efevi.model.counts import first_counts
 from efevi.model.model import TABLES, Model
 from efevi.model.structure import Structure
 from efevi.probability.tables import Sparse
@@ -48,6 +49,10 @@ def save(thing: Model, path: str | os.PathLike[str]) -> None:
         "kind": "model",
         "structure": _keywords(thing.structure),
         "tables": {name: _stored(getattr(thing, name), name, arrays) for name in TABLES},
+        "first_counts": {
+            name: _stored(counts, f"first.{name}", arrays)
+            for name, counts in first_counts(thing.history).items()
+        },
     }
     text = json.dumps(manifest, default=_plain_label)
     if thing.D[0].ndim > 1:
@@ -157,4 +162,9 @@ def _model(manifest: Json, arrays: Mapping[str, np.ndarray]) -> Model:
     for keyword in LABELLED:
         keywords[keyword] = {name: _as_tuples(v) for name, v in dict(keywords[keyword]).items()}
     tables = {name: _restored(entry, arrays) for name, entry in dict(manifest["tables"]).items()}
-    return Model(**tables, **keywords)
+    model = Model(**tables, **keywords)
+    first = {
+        name: _restored(entry, arrays)
+        for name, entry in dict(manifest.get("first_counts", {})).items()
+    }
+    return model.with_tables(history=model.replace(**first).history)

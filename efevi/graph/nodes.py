@@ -89,7 +89,13 @@ class Potential(Node):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        table = self.table if is_traced(self.table) else np.asarray(self.table, float)
+        indexes = getattr(self.table, "axes", ())
+        if any(list(index) != list(range(len(index))) for index in indexes):
+            raise TypeError(
+                f"Node {self.name!r} does not know the model, so it cannot match a table's labels. "
+                "Put the table in the model's order, and pass it as an array."
+            )
+        table = self.table if is_traced(self.table) else np.array(self.table, float)
         if isinstance(table, np.ndarray) and not (table < np.inf).all():
             raise ValueError(
                 f"The table of node {self.name!r} holds {table[~(table < np.inf)][0]}. "

@@ -16,21 +16,27 @@ from efevi.graph.edges import ACTION
 from efevi.graph.nodes import Transition
 from efevi.model.belief import Belief, read_belief
 from efevi.model.events import INVALID, MISSING, Observation, read_action, read_observation
-from efevi.model.model import TABLES, Model, remembered, without_labels
+from efevi.model.model import LEAVES, Model, remembered, without_labels
 from efevi.probability import joint, logs
-from efevi.probability.joint import Axes, Block, Conditional
-from efevi.probability.tables import Table, column_probs, likelihood, pick, rearrange
-from efevi.pytree import is_traced, map_alike
+from efevi.probability.joint import Axes, Block
+from efevi.probability.tables import Sparse, Table, column_probs, likelihood, pick, rearrange
+from efevi.pytree import is_traced, map_alike, visible
 
-MAX_JOINT_STATES = 2**22
-"""Coupled factors with more joint states than this are filtered as separate marginals."""
 LARGE_TABLE = 2**16
 
 Action = Array | int | None
 """A joint index. None and `MISSING` stand for no action."""
 
 
-def update(model: Model, belief: Any, observation: Any, action: Any = None) -> Belief:
+def update(
+    model: Model,
+    belief: Any,
+    observation: Any,
+    action: Any = None,
+    *,
+    same_step: bool = False,
+    factorised: bool = False,
+) -> Belief:
     """Predict through `action`, if there is one, then condition on `observation`.
 
     Parameters
@@ -42,7 +48,11 @@ def update(model: Model, belief: Any, observation: Any, action: Any = None) -> B
         For each modality an index, a label, None if it is missing, or a vector of weights w for
         soft evidence, whose likelihood is Σ w(o) p(o | states). In traced code, −1 is missing.
     action : int, label, or one of either per control, optional
-        The action taken since `belief`.
+        The action taken since `belief`. A model without choices steps by ``action=0``.
+    same_step : bool
+        Say that no time has passed. Only a model that moves without any choice needs this.
+    factorised : bool
+        Allow coupled factors with more than 2²² joint states to be held as separate marginals.
 
     Returns
     -------
@@ -55,12 +65,46 @@ def update(model: Model, belief: Any, observation: Any, action: Any = None) -> B
         If the observation has probability zero. Traced code gets `Belief.status` instead.
     """
     check_type("model", model, Model, "an efevi.Model")
+    if same_step and action is not None:
+        raise ValueError("An action takes a step, so it cannot go with same_step=True.")
+    may_need_a_step = action is None and not same_step and belief is not None
+    fault = _check_stands_still(model) if may_need_a_step and model.num_actions == 1 else None
     belief = read_belief(model, belief)
     seen = read_observation(model.structure, observation)
     taken = None if action is None else read_action(model.structure, action)
     posterior = filter_step(model, belief, seen, taken)
+    if not (posterior.exact or factorised):
+        check_joint_states(model)
     check_possible(posterior, model, belief, seen, taken)
-    return posterior
+    return posterior.with_fault(fault)
+
+
+def _check_stands_still(model: Model) -> Array | None:
+    """Refuse a model that moves by itself. If tracing hides that, return the status it earns."""
+    # What is traced must not be remembered, since the model may outlive an inner trace.
+    moves = (_moves_by_itself if is_traced(model.B) else _remembered_moves)(model)
+    if is_traced(moves):
+        return jnp.where(moves, Status.OUT_OF_RANGE, Status.OK)
+    if moves:
+        raise ValueError(
+            "This model has no choices and its B moves, so without an action it is not clear "
+            "whether time has passed. Pass action=0 to take a step before the observation, or "
+            "same_step=True to add evidence to the same step."
+        )
+    return None
+
+
+def _moves_by_itself(model: Model) -> Array | np.bool_:
+    moves: Any = np.False_
+    for f, (table, parents) in enumerate(zip(model.B, model.B_dependencies, strict=True)):
+        table, (rows, *states) = jax.tree.map(visible, table), np.indices(table.shape, sparse=True)
+        reached = table.indices if isinstance(table, Sparse) else rows
+        left = states[parents.index(f)] if f in parents else -(table.shape[0] > 1)
+        moves |= ((column_probs(table) > 0) & (reached != left)).any()
+    return moves
+
+
+_remembered_moves = remembered(_moves_by_itself)
 
 
 def filter_step(model: Model, belief: Belief, seen: Observation, action: Action) -> Belief:
@@ -78,8 +122,8 @@ def filter_step(model: Model, belief: Belief, seen: Observation, action: Action)
 def _check_needs_no_action(model: Model, seen: Observation) -> None:
     for m, controls in enumerate(model.structure.A_action_dependencies):
         if controls and not is_traced(seen):
-            weights = seen.evidence and seen.evidence[m]
-            if seen.indices[m] >= 0 or (weights is not None and np.ptp(weights) > 0):
+            soft = seen.log_weights[m] if seen.log_weights else None
+            if seen.indices[m] >= 0 or (soft is not None and soft.min() < soft.max()):
                 raise ValueError(
                     f"Modality {model.modalities[m].name!r} depends on the last action, and there "
                     "was none. Give the action, or None for this modality."
@@ -120,7 +164,7 @@ def _tables_to_filter(model: Model, action: int | None) -> Model:
         for f, table in enumerate(model.B)
     ]
     return without_labels(model).with_tables(
-        **dict.fromkeys(TABLES) | {"A": model.A, "B": tuple(B)}
+        **dict.fromkeys(LEAVES) | {"A": model.A, "B": tuple(B)}
     )
 
 
@@ -136,8 +180,16 @@ def _links(model: Model) -> list[Axes]:
 
 def belief_groups(model: Model) -> tuple[Axes, ...]:
     """The factors that are filtered jointly."""
-    sizes = {place: factor.size for place, factor in enumerate(model.factors)}
-    return joint.fitting_groups(sizes, _links(model), MAX_JOINT_STATES)
+    return joint.fitting_groups(_sizes(model), _links(model))
+
+
+def check_joint_states(model: Model) -> None:
+    """Refuse a model whose coupled factors cannot be filtered jointly."""
+    joint.coupled_groups(_sizes(model), _links(model))
+
+
+def _sizes(model: Model) -> dict[int, int]:
+    return {place: factor.size for place, factor in enumerate(model.factors)}
 
 
 @remembered
@@ -174,6 +226,10 @@ def _update(
         out_of_range |= jnp.any(is_early & (seen.indices >= 0))
         seen = seen.where(~is_early)
 
+    # Soft evidence may have any scale, which must not swamp the digits of the prior.
+    scales = jax.tree.map(logs.peak, seen.log_weights)
+    seen = seen.replace(log_weights=jax.tree.map(jnp.subtract, seen.log_weights, scales))
+    log_scale = sum(scale[0] for scale in jax.tree.leaves(scales))
     within, across = _messages(model, seen, taken, groups)
     posterior, by_group = zip(*map_alike(_condition, prior, within), strict=True)
     evidence = sum(by_group)
@@ -194,7 +250,9 @@ def _update(
     )
     status = jnp.where(failed, Status.IMPOSSIBLE_OBSERVATION, Status.OK)
     status = jnp.where(out_of_range, Status.OUT_OF_RANGE, status)
-    return tuple(blocks), jnp.array([0 - evidence, 0 - accuracy, status], float)
+    return tuple(blocks), jnp.array(
+        [0 - evidence - log_scale, 0 - accuracy - log_scale, status], float
+    )
 
 
 def predict(model: Model, blocks: Sequence[Block], action: Array) -> list[Block]:
@@ -229,7 +287,7 @@ def _messages(
     model: Model, seen: Observation, action: Array, groups: Sequence[Axes]
 ) -> tuple[list[Array], list[Block]]:
     """The log-likelihood on each group, and those that read more than one."""
-    soft = seen.evidence or [None] * len(model.A)
+    soft = seen.log_weights or [None] * len(model.A)
     columns = pick(jnp.asarray(model.structure.modality_actions), action)
     tables = [
         rearrange(model.A[m], partial(pick, index=columns[m], axis=-1)) if controls else model.A[m]
@@ -247,11 +305,14 @@ def _messages(
     return list(within.values()), across
 
 
-def _log_likelihood(table: Table, index: Array, weights: Array | None) -> Array:
-    if weights is None:
+def _log_likelihood(table: Table, index: Array, log_weights: Array | None) -> Array:
+    """log p(y | x), or for soft evidence log Σ_y w(y) p(y | x)."""
+    if log_weights is None:
         return logs.log(jnp.where(index >= 0, likelihood(table, index), 1))
-    sensor = Conditional("outcome", tuple(range(table.ndim - 1)), table)
-    return logs.log(joint.pull(sensor, Block(("outcome",), jnp.asarray(weights, float))).values)
+    if isinstance(table, Sparse):
+        return logs.logsumexp(logs.log(table.probs) + pick(log_weights, table.indices), 0)
+    by_state = table.reshape(len(table), 1, -1).T
+    return logs.log_matmul(by_state, log_weights[None, :, None]).reshape(table.shape[1:])
 
 
 def _condition(prior: Array, message: Array) -> tuple[Array, Array]:

@@ -12,22 +12,29 @@ from efevi.compilation import compiled
 from efevi.errors import check_number, check_option
 from efevi.inference.filtering import Action, filter_step, prior_belief, update
 from efevi.model.belief import Belief, read_belief
+from efevi.model.containers import unwrap
+from efevi.model.counts import CountHistory, first_counts
 from efevi.model.events import MISSING, Observation, read_action, read_observation
-from efevi.model.inputs import per_variable
+from efevi.model.inputs import per_variable, table_axes
+from efevi.model.labels import aligned
 from efevi.model.model import Model, without_labels
+from efevi.model.structure import Variable
+from efevi.model.validation import check_entries, place_in
 from efevi.probability import logs
 from efevi.probability.tables import Sparse
 from efevi.pytree import PyTree, Record, is_traced, static
 
-Counts = dict[str, dict[int, Array]]
+Entries = dict[str, dict[int, Array]]
 """By table name, then by the number of the modality or factor."""
+MEAN_TOLERANCE = 1e-3
 
 
 class Learning(Record):
     """How an agent learns the tables that have Dirichlet counts (`pA`, `pB`, `pD` in `Model`).
 
     Each update sets ``counts += rate × expected − forgetting × (counts − first counts)``, and the
-    table to the mean of the result. An entry whose count is 0 stays impossible.
+    table to the mean of the result. The first counts are those from before any learning. An entry
+    whose count is 0 stays impossible.
 
     Parameters
     ----------
@@ -39,13 +46,14 @@ class Learning(Record):
         D is always learned after the trial.
     only : dict, optional
         Limit learning to some tables or parts of them. ``{"A": {"hint": mask}}`` learns only that
-        modality, and only where `mask`, which broadcasts against its table, is true.
+        modality, and only where `mask`, which broadcasts against its table, is not 0. A mask of
+        numbers scales the rate, so that tables and outcomes can learn at rates of their own.
     """
 
     rate: Any = 1.0
     forgetting: Any = 0.0
     when: Literal["step", "trial"] = static(default="step")
-    only: Mapping[str, Mapping[Any, Any]] | None = None
+    only: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check_number("rate", self.rate, 0)
@@ -55,22 +63,47 @@ class Learning(Record):
             check_option("A key of only", name, ("A", "B", "D"))
 
     def masks(self, model: Model, names: str) -> dict[str, dict[int, Any]]:
-        """Where each of the tables in `names` learns."""
+        """The share of the rate at which the entries of each of the tables in `names` learn."""
         chosen: dict[str, dict[int, Any]] = {}
         for name in names:
-            counts = getattr(model, f"p{name}") or ()
-            masks = [None if entry is None else True for entry in counts]
-            if self.only is not None:
-                masks = per_variable(model.structure, name, self.only.get(name, {}))
+            given = True if self.only is None else self.only.get(name, {})
+            if getattr(given, "ndim", 0) == 0 and not isinstance(given, Mapping | list | tuple):
+                masks = [None if c is None else given for c in getattr(model, f"p{name}") or ()]
+            else:
+                masks = per_variable(model.structure, name, given)
             for place, mask in enumerate(masks):
                 if mask is not None:
-                    mask = jnp.asarray(mask) if is_traced(mask) else np.asarray(mask)
-                    _check_learnable(model, name, place, mask)
-                    chosen.setdefault(name, {})[place] = mask
+                    chosen.setdefault(name, {})[place] = _read_mask(model, name, place, mask)
         return chosen
 
+    def check_counts(self, model: Model, names: str = "ABD") -> None:
+        """Refuse counts whose mean is not their table, which the first update would erase."""
+        for name, masks in self.masks(model, names).items():
+            for place, mask in masks.items():
+                table, counts = (getattr(model, key)[place] for key in (name, f"p{name}"))
+                if not is_traced((table, counts, mask)):
+                    axes = table_axes(model.structure, name, place)
+                    _check_mean(
+                        f"{name}[{place}]", np.asarray(table), np.asarray(counts), mask, axes
+                    )
 
-def _check_learnable(model: Model, name: str, place: int, mask: Any) -> None:
+
+def _check_mean(
+    title: str, table: np.ndarray, counts: np.ndarray, mask: np.ndarray, axes: list[Variable]
+) -> None:
+    drawn = -len(axes)  # A batch of models has more axes in front.
+    learns = ((counts > 0) & (mask != 0)).any(drawn, keepdims=True)
+    mean = counts / np.where(learns, counts.sum(drawn, keepdims=True), 1)
+    if (differs := learns & (np.abs(mean - table) > MEAN_TOLERANCE)).any():
+        entry = tuple(np.argwhere(differs)[0])
+        raise ValueError(
+            f"{title} holds {table[entry]:.4g} at {place_in(axes, entry[drawn:])}, but the mean of "
+            f"its counts p{title} is {mean[entry]:.4g} there, so learning would erase the table. "
+            f"Give counts in proportion to it, such as 4 * {title}, or set it to their mean."
+        )
+
+
+def _read_mask(model: Model, name: str, place: int, given: Any) -> Any:
     counts, table = getattr(model, f"p{name}"), getattr(model, name)[place]
     if counts is None or counts[place] is None:
         raise ValueError(
@@ -78,12 +111,20 @@ def _check_learnable(model: Model, name: str, place: int, mask: Any) -> None:
         )
     if isinstance(table, Sparse):
         raise TypeError(f"{name}[{place}] is sparse, and only a dense table can be learned.")
-    sizes = zip(jnp.shape(mask)[::-1], table.shape[::-1], strict=False)
-    if jnp.ndim(mask) > table.ndim or any(size not in (1, full) for size, full in sizes):
+    if given is True:
+        return np.ones(())
+    title = f"The mask for {name}[{place}]"
+    labelled, axes = unwrap(title, given), table_axes(model.structure, name, place)
+    # A mask broadcasts as arrays do, so it has the last axes of its table.
+    mask = aligned(title, labelled, axes[len(axes) - len(labelled.axes) :])
+    sizes = zip(mask.shape[::-1], table.shape[::-1], strict=False)
+    if mask.ndim > table.ndim or any(size not in (1, full) for size, full in sizes):
         raise ValueError(
-            f"The mask for {name}[{place}] has shape {jnp.shape(mask)}, which does not broadcast "
-            f"to the table's shape {table.shape}."
+            f"{title} has shape {mask.shape}, which does not broadcast to the table's shape "
+            f"{table.shape}."
         )
+    check_entries(title, mask, [Variable("", size) for size in mask.shape])
+    return mask
 
 
 def learn(
@@ -94,8 +135,10 @@ def learn(
     *,
     learning: Learning | None = None,
     first: Model | None = None,
+    same_step: bool = False,
+    factorised: bool = False,
 ) -> Model:
-    """Learn A and B from one step. The first four arguments are those of `update`.
+    """Learn A and B from one step. The arguments not described here are those of `update`.
 
     Parameters
     ----------
@@ -103,16 +146,18 @@ def learn(
         The belief *before* the action and the observation.
     learning : Learning, optional
     first : Model, optional
-        The model whose counts forgetting returns to. Without it nothing is forgotten.
+        A model whose counts forgetting returns to, in place of those from before any learning.
     """
     if model.pA is None and model.pB is None:
         raise ValueError("learn needs Dirichlet counts. Give the model pA or pB.")
+    learning = learning or Learning()
+    learning.check_counts(model, "AB")
     seen = read_observation(model.structure, observation)
     taken = None if action is None else read_action(model.structure, action)
-    update(model, belief, seen, taken)  # Raises if the observation is impossible.
-    return learn_step(
-        model, read_belief(model, belief), seen, taken, learning or Learning(), first or model
-    )
+    # This raises if the observation is impossible.
+    update(model, belief, seen, taken, same_step=same_step, factorised=factorised)
+    start = first_counts(model.history) if first is None else {"pA": first.pA, "pB": first.pB}
+    return learn_step(model, read_belief(model, belief), seen, taken, learning, start)
 
 
 def learn_step(
@@ -121,15 +166,15 @@ def learn_step(
     seen: Observation,
     action: Action,
     learning: Learning,
-    first: Model,
+    first: Mapping[str, Any],
 ) -> Model:
-    """`learn` on inputs already read."""
+    """`learn` on inputs already read. `first` holds the counts that forgetting returns to."""
     belief = belief.replace(structure=model.structure.without_labels)
     return _learn(_step_surprise, model, (belief, seen, action), learning, "AB", first)
 
 
 def learn_trial(
-    model: Model, seen: Observation, actions: Array, learning: Learning, first: Model
+    model: Model, seen: Observation, actions: Array, learning: Learning, first: Mapping[str, Any]
 ) -> Model:
     """Learn from a whole trial, so that later evidence corrects earlier beliefs.
 
@@ -158,60 +203,69 @@ def _learn(
     events: PyTree,
     learning: Learning,
     names: str,
-    first: Model,
+    first: Mapping[str, Any],
 ) -> Model:
     """Update the tables in `names` from ``surprise(model, *events)``, which is −log p(events)."""
     if not (masks := learning.masks(model, names)):
         return model
-    models = (without_labels(model), without_labels(first))
-    learned = _updated(surprise, *models, events, masks, learning.rate, learning.forgetting)
-    return model.with_tables(**learned)
+    rates = (learning.rate, learning.forgetting)
+    return model.with_tables(
+        **_updated(surprise, without_labels(model), first, events, masks, *rates)
+    )
 
 
 @compiled(static=1, group=lambda surprise, model, *_: model.structure)
 def _updated(
     surprise: Callable[..., Array],
     model: Model,
-    first: Model,
+    first: Mapping[str, Any],
     events: PyTree,
-    masks: Counts,
+    masks: Entries,
     rate: Array,
     forgetting: Array,
 ) -> dict[str, PyTree]:
-    """The new tables and counts, by name.
+    """The new tables, counts and history, by name.
 
     The expected count of an entry θ is ∂ log p(events) / ∂ log θ.
     """
 
-    def with_entries(base: Model, entries: Counts, prefix: str = "") -> Model:
-        tables = {
-            prefix + name: tuple(
-                new.get(i, old) for i, old in enumerate(getattr(base, prefix + name))
+    def log_evidence(shifts: Entries) -> Array:
+        varied = {
+            name: tuple(
+                table * jnp.exp(own[place]) if place in own else table
+                for place, table in enumerate(getattr(model, name))
             )
-            for name, new in entries.items()
+            for name, own in shifts.items()
         }
-        return base.with_tables(**tables)
+        return -surprise(model.with_tables(**varied), *events)
 
-    def chosen(source: Model, prefix: str = "") -> Counts:
-        return {name: {i: getattr(source, prefix + name)[i] for i in masks[name]} for name in masks}
+    zeros = {n: {p: jnp.zeros_like(getattr(model, n)[p]) for p in own} for n, own in masks.items()}
+    evidence, expected = jax.value_and_grad(log_evidence)(zeros)
 
-    def log_evidence(shifts: Counts) -> Array:
-        varied = jax.tree.map(lambda table, shift: table * jnp.exp(shift), chosen(model), shifts)
-        return -surprise(with_entries(model, varied), *events)
+    learned: dict[str, PyTree] = {"history": dict(model.history or {})}
+    for name, own in masks.items():
+        key = f"p{name}"
+        tables, counts = list(getattr(model, name)), list(getattr(model, key))
+        history = list(learned["history"][key])
+        for place, mask in own.items():
+            learns, start = (counts[place] > 0) & (mask != 0), first[key][place]
+            change = rate * mask * expected[name][place] - forgetting * (counts[place] - start)
+            change = jnp.where(learns & (evidence > -jnp.inf), change, 0)
+            counts[place], history[place] = _added(counts[place], change, start, history[place])
+            tables[place] = jnp.where(
+                learns.any(0), logs.normalise(counts[place], 0), tables[place]
+            )
+        learned |= {name: tuple(tables), key: tuple(counts)}
+        learned["history"][key] = tuple(history)
+    return learned
 
-    evidence, expected = jax.value_and_grad(log_evidence)(
-        jax.tree.map(jnp.zeros_like, chosen(model))
-    )
 
-    def add(counts: Array, new: Array, start: Array, mask: Any) -> Array:
-        change = rate * new - forgetting * (counts - start)
-        return counts + jnp.where((counts > 0) & (evidence > -jnp.inf) & (mask != 0), change, 0)
-
-    def mean(table: Array, counts: Array, mask: Any) -> Array:
-        learns = jnp.any((counts > 0) & (mask != 0), 0)
-        return jnp.where(learns, logs.normalise(counts, 0), table)
-
-    counts = jax.tree.map(add, chosen(model, "p"), expected, chosen(first, "p"), masks)
-    tables = jax.tree.map(mean, chosen(model), counts, masks)
-    learned = with_entries(with_entries(model, tables), counts, "p")
-    return {name: getattr(learned, name) for table in masks for name in (table, f"p{table}")}
+def _added(
+    counts: Array, change: Array, first: Array, history: CountHistory
+) -> tuple[Array, CountHistory]:
+    """counts + change by Kahan's summation, which carries the rounding error to the next update."""
+    change += history.remainder
+    total = counts + change
+    # Forgetting all but a tiny first count can round to 0, which could never be learned again.
+    total = jnp.where((total <= 0) & (counts > 0), first, total)
+    return total, history._replace(remainder=change - (total - counts))

@@ -11,7 +11,13 @@ from jaxtyping import Array, Float, Int
 
 from efevi.compilation import compiled
 from efevi.errors import check_memory, check_type
-from efevi.inference.filtering import check_possible, filter_step, predict, prior_belief
+from efevi.inference.filtering import (
+    check_joint_states,
+    check_possible,
+    filter_step,
+    predict,
+    prior_belief,
+)
 from efevi.model.belief import Belief
 from efevi.model.events import MISSING, Observation, stack_actions, stack_observations
 from efevi.model.model import Model, without_labels
@@ -33,7 +39,7 @@ class Smoothed(Record):
     status : scalar
         An `efevi.Status`, for compiled code: the worst of any step.
     exact : bool
-        False if coupled factors were too large to hold jointly.
+        False if coupled factors were too large to hold jointly, and `factorised` allowed that.
     """
 
     marginals: list[Array]
@@ -52,7 +58,7 @@ class _Filtered(NamedTuple):
     status: Int[Array, "*steps"]
 
 
-def smooth(model: Model, observations: Any, actions: Any) -> Smoothed:
+def smooth(model: Model, observations: Any, actions: Any, *, factorised: bool = False) -> Smoothed:
     """q(x_t | all observations and actions), from the prior D, in time linear in the steps.
 
     A forward pass filters, and a backward pass corrects each belief by the one after it:
@@ -62,10 +68,12 @@ def smooth(model: Model, observations: Any, actions: Any) -> Smoothed:
     Parameters
     ----------
     model : Model
-    observations : list, or int array of shape (observations, modalities)
+    observations : list, DataFrame, or int array of shape (observations, modalities)
         Each entry of a list is as for `update`. In an array, −1 is missing.
     actions : list or int array
         Those between the observations, so one fewer. None or −1 means that no step was taken.
+    factorised : bool
+        As for `update`.
 
     Raises
     ------
@@ -79,6 +87,8 @@ def smooth(model: Model, observations: Any, actions: Any) -> Smoothed:
         raise ValueError(
             f"{count} observations need the {count - 1} actions between them, not {len(taken)}."
         )
+    if not factorised:
+        check_joint_states(model)
     prior = prior_belief(model)
     numbers = sum(math.prod(block.values.shape) for block in prior.log_blocks)
     check_memory(f"Smoothing {count:,} steps", 16 * count * numbers, "Smooth a shorter stretch.")
@@ -87,7 +97,7 @@ def smooth(model: Model, observations: Any, actions: Any) -> Smoothed:
     length = count + -count % max(16, 2 ** (count.bit_length() - 3))
     events = Observation(
         _padded(seen.indices, 0, length, MISSING),
-        jax.tree.map(lambda weights: _padded(weights, 0, length, 1), seen.evidence),
+        jax.tree.map(lambda soft: _padded(soft, 0, length, 0), seen.log_weights),
     )
     before = _padded(taken, 1, length, MISSING)
     marginals, filtered = _smooth(without_labels(model), events, before)

@@ -127,7 +127,7 @@ def compare(
     factorised : bool
         False shows what changes when efevi keeps the correlations that pymdp drops.
     index : int, optional
-        Which member of a batched agent to compare, if they differ.
+        Which member of a batched agent to compare, if they or their beliefs differ.
     tolerance : float, optional
         By default 1e-5 in float32 and 1e-9 in float64.
     """
@@ -142,7 +142,7 @@ def compare(
     if tolerance is None:
         tolerance = TOLERANCES[float_dtype().name]
     check_number("tolerance", tolerance, 0)
-    marginals = _marginals(model, belief, int(index or 0))
+    marginals = _marginals(model, belief, index)
     ours = plan(model, marginals, horizon=agent.policy_len, planner=planner, **options)
     policy = tuple(ours.policy.tolist())
     theirs, regret = _enumerate(agent, member, marginals, options["gamma"], model, policy)
@@ -166,9 +166,15 @@ def _both_sides(subject: Any, horizon: Any, index: Any) -> tuple[Model, Any, int
     return model, to_pymdp(model, policy_len=horizon, **flags), 0, options
 
 
-def _marginals(model: Model, belief: Any, member: int) -> list[Any]:
-    if isinstance(belief, list) and all(getattr(q, "ndim", 0) == 3 for q in belief):
-        belief = [q[member, -1] for q in belief]
+def _marginals(model: Model, belief: Any, index: int | None) -> list[Any]:
+    if isinstance(belief, list | tuple) and all(getattr(q, "ndim", 0) == 3 for q in belief):
+        latest = [np.asarray(q)[:, -1] for q in belief]
+        if index is None and any((q != q[0]).any() for q in latest):
+            raise ValueError(
+                f"The {len(latest[0])} members of the batch hold different beliefs. Compare them "
+                "one at a time: pass the agent with index=..., or one member's belief."
+            )
+        belief = [q[int(index or 0)] for q in latest]
     return [q.astype(float_dtype()) for q in read_belief(model, belief)]
 
 

@@ -36,7 +36,7 @@ class Belief(Record):
     status : scalar
         An `efevi.Status`, for compiled code. If it is not OK, the observation was left out.
     exact : bool
-        False if coupled factors were too large to hold jointly.
+        False if coupled factors were too large to hold jointly, and `factorised` allowed that.
     """
 
     log_blocks: tuple[Block, ...]
@@ -65,6 +65,20 @@ class Belief(Record):
     @property
     def status(self) -> Any:
         return self._numbers[..., 2].astype(np.int32)[()]
+
+    @property
+    def fault(self) -> Any:
+        """`status`, or None if the host can see that it is OK."""
+        numbers = self._numbers
+        return None if isinstance(numbers, np.ndarray) and not numbers[2] else self.status
+
+    def with_fault(self, status: Any) -> "Belief":
+        """The same belief with this status, unless that is OK or None."""
+        if status is None:
+            return self
+        arrays: Any = jnp if is_traced((status, self.diagnostics)) else np
+        is_replaced = (np.array(DIAGNOSTICS) == "status") & (status != Status.OK)
+        return self.replace(diagnostics=arrays.where(is_replaced, status, self._numbers))
 
     @property
     def is_impossible(self) -> bool:
@@ -154,14 +168,8 @@ def read_belief(model: Model, belief: Any) -> Belief:
             if found != wanted:
                 raise ValueError(f"The belief has factors of sizes {found}, the model {wanted}.")
         return belief
-    vectors = [
-        vector
-        if _is_plainly_valid(vector, factor.size)
-        else read_distribution(f"belief[{factor.name}]", factor, vector)
-        for factor, vector in zip(
-            factors, per_variable(model.structure, "belief", belief, model.D), strict=True
-        )
-    ]
+    given = per_variable(model.structure, "belief", belief, model.D)
+    vectors = list(map(_read_vector, factors, given))
     return _independent(model, vectors)
 
 
@@ -180,13 +188,13 @@ def _independent(model: Model, vectors: Sequence[ArrayLike]) -> Belief:
     return Belief(tuple(blocks), np.zeros(len(DIAGNOSTICS)), model.structure, True)
 
 
-def _is_plainly_valid(vector: Any, size: int) -> bool:
-    """A quick pass for short vectors, whose full check would take longer than their plan."""
-    if (
-        size > 64
-        or getattr(vector, "shape", None) != (size,)
-        or isinstance(vector, jax.core.Tracer)
-    ):
-        return False
-    values = np.asarray(vector).tolist()
-    return abs(sum(values) - 1) <= SUM_TOLERANCE and min(values) >= 0
+def _read_vector(factor: Variable, vector: Any) -> ArrayLike:
+    """A short plain array gets a quick check, as the full one would take longer than its plan."""
+    is_array = type(vector) is np.ndarray or isinstance(vector, jax.Array)
+    is_short = is_array and vector.shape == (factor.size,) and factor.size <= 64
+    if is_short and not isinstance(vector, jax.core.Tracer):
+        array = np.asarray(vector)
+        values = array.tolist()
+        if abs((total := sum(values)) - 1) <= SUM_TOLERANCE and min(values) >= 0:
+            return array if total == 1 else np.array(values) / total
+    return read_distribution(f"belief[{factor.name}]", factor, vector)

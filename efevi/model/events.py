@@ -1,5 +1,7 @@
 """Read an observation or an action, given by index or by label."""
 
+import math
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -10,7 +12,11 @@ import numpy as np
 
 from efevi.errors import listing
 from efevi.model import validation
+from efevi.model.containers import is_pandas
+from efevi.model.inputs import by_label
+from efevi.model.labels import by_name, read_array
 from efevi.model.structure import Structure, Variable, position
+from efevi.probability import logs
 from efevi.pytree import Record, is_traced
 
 MISSING = -1
@@ -19,19 +25,19 @@ INVALID = -2
 
 
 class Observation(Record):
-    """An index for each modality, or `MISSING` and perhaps a vector of soft evidence."""
+    """An index for each modality, or `MISSING` and perhaps the log-weights of soft evidence."""
 
     indices: Any
-    evidence: tuple[Any, ...] | None = None
+    log_weights: tuple[Any, ...] | None = None
 
     def where(self, kept: Any) -> "Observation":
         """Leave out the modalities that are not `kept`, which is one bool or one for each."""
         kept = jnp.broadcast_to(kept, self.indices.shape)
-        evidence = self.evidence and tuple(
-            None if weights is None else jnp.where(kept[place], weights, 1)
-            for place, weights in enumerate(self.evidence)
+        log_weights = self.log_weights and tuple(
+            None if soft is None else jnp.where(kept[place], soft, 0)
+            for place, soft in enumerate(self.log_weights)
         )
-        return Observation(jnp.where(kept, self.indices, MISSING), evidence)
+        return Observation(jnp.where(kept, self.indices, MISSING), log_weights)
 
 
 def read_observation(structure: Structure, observation: Any) -> Observation:
@@ -40,7 +46,8 @@ def read_observation(structure: Structure, observation: Any) -> Observation:
         return observation
     modalities = structure.modalities
     if getattr(observation, "ndim", 0) == 1 and not is_traced(observation):
-        observation = np.asarray(observation).tolist()
+        is_row = is_pandas(observation)
+        observation = by_name(observation) if is_row else np.asarray(observation).tolist()
     entries = _entries(modalities, observation)
     # A simulator gives −1 for a modality that needs an action, before there has been one.
     for place, controls in enumerate(structure.A_action_dependencies):
@@ -75,14 +82,18 @@ def _entries(modalities: tuple[Variable, ...], observation: Any) -> list[Any]:
 
 
 def _soft_evidence(modality: Variable, entry: Any) -> Any:
+    """The logs of a vector of weights, in which densities of any scale fit. None for an index."""
+    entry = by_label(modality, entry) if isinstance(entry, dict) else entry
     is_vector = isinstance(entry, list) or getattr(entry, "size", 1) > 1
-    if not is_vector or (np.size(entry) == 1 and modality.size > 1):
+    if not is_vector or (math.prod(getattr(entry, "shape", [len(entry)])) == 1 < modality.size):
         return None
     title = f"The soft observation of {modality.name!r}"
-    vector = validation.as_array(title, entry)
-    validation.check_shape(title, vector, [modality], "Give one weight per outcome.")
-    validation.check_entries(title, vector, [modality])
-    return vector
+    vector = read_array(title, entry, [modality], "Give one weight per outcome.")
+    validation.check_entries(title, vector, [modality], sys.float_info.max)
+    if is_traced(vector):
+        return logs.log(jnp.asarray(vector, float))
+    with np.errstate(divide="ignore"):
+        return np.log(vector, dtype=float)
 
 
 def _index(variable: Variable, value: Any, what: str) -> Any:
@@ -103,7 +114,7 @@ def read_action(structure: Structure, action: Any) -> Any:
     """
     if type(action) in (int, np.int32):
         return structure.action.index(int(action))
-    if isinstance(action, Mapping):
+    if isinstance(action := by_name(action), Mapping):
         chosen = {position(structure.controls, key, "control"): v for key, v in action.items()}
         controls = enumerate(structure.controls)
         action = [chosen.get(place, 0 if c.size == 1 else None) for place, c in controls]
@@ -136,10 +147,19 @@ def _is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, int | np.integer) and bool(value == MISSING))
 
 
+def _rows(steps: Any) -> Any:
+    """The rows of a DataFrame or the entries of a Series, with None for their gaps."""
+    if not is_pandas(steps):
+        return steps
+    filled = steps.astype(object).where(steps.notna(), None)
+    return filled.to_dict("records") if steps.ndim == 2 else filled.tolist()
+
+
 def stack_actions(structure: Structure, actions: Any) -> Any:
     """Check a sequence of actions, and return their joint indices as a vector."""
     if isinstance(actions, jax.Array) and is_traced(actions):
         return jax.vmap(partial(read_action, structure))(actions)
+    actions = _rows(actions)
     entries = np.asarray(actions) if hasattr(actions, "shape") else actions
     is_vector = isinstance(entries, np.ndarray) and entries.ndim == 1 and entries.dtype.kind in "iu"
     if is_vector and ((entries >= MISSING) & (entries < structure.num_actions)).all():
@@ -154,6 +174,7 @@ def stack_observations(structure: Structure, observations: Any) -> Observation:
         return observations
     if isinstance(observations, jax.Array) and is_traced(observations):
         return jax.vmap(partial(read_observation, structure))(observations)
+    observations = _rows(observations)
     if isinstance(observations, np.ndarray | jax.Array) and observations.dtype.kind in "iu":
         table = np.asarray(observations)
         table = table[:, None] if table.ndim == 1 else table
@@ -167,14 +188,15 @@ def stack_observations(structure: Structure, observations: Any) -> Observation:
         raise ValueError("A trial needs at least one observation.")
     stack: Callable[..., Any] = jnp.stack if is_traced(read) else np.stack
     indices = stack([observation.indices for observation in read])
-    if not any(observation.evidence for observation in read):
+    if not any(observation.log_weights for observation in read):
         return Observation(indices)
 
     def weights(m: int, size: int) -> Any:
         """A modality that is soft at any step is soft at all: an index is one-hot, or all ones."""
-        soft = [observation.evidence and observation.evidence[m] for observation in read]
+        soft = [observation.log_weights and observation.log_weights[m] for observation in read]
         hard = (indices[:, m, None] == np.arange(size)) | (indices[:, m, None] < 0)
-        rows = [1.0 * hard[t] if given is None else given for t, given in enumerate(soft)]
+        hard = (jnp if is_traced(hard) else np).where(hard, 0, -np.inf)
+        rows = [hard[t] if given is None else given for t, given in enumerate(soft)]
         return None if all(given is None for given in soft) else stack(rows)
 
     evidence = tuple(weights(m, modality.size) for m, modality in enumerate(structure.modalities))

@@ -1,6 +1,5 @@
 """Read each kind of table against a structure, and place the result on the device."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,14 +7,42 @@ import jax
 import numpy as np
 
 from efevi.model import validation
-from efevi.model.structure import Structure, Variable, position
-from efevi.probability.tables import Sparse, rearrange
+from efevi.model.containers import Labelled, unwrap
+from efevi.model.labels import aligned, read_array, with_labels_from
+from efevi.model.missing_actions import with_forbidden_columns
+from efevi.model.structure import Structure, Variable, joint_variable, position
+from efevi.probability.tables import Sparse, as_dense, rearrange
 from efevi.pytree import float_dtype, is_traced
 
+SINGLE_TABLES = ("goal", "reward", "action_prior", "action_mask")
 
-def read_tables(structure: Structure, tables: Mapping[str, Any]) -> dict[str, Any]:
-    """Validate tables by their names in `Model`."""
-    return to_device({name: _read(structure, name, value) for name, value in tables.items()})
+
+def read_tables(
+    structure: Structure, tables: Mapping[str, Any], mask: Any = None
+) -> dict[str, Any]:
+    """Validate tables by their names in `Model`. `mask` is the action mask, if they hold none."""
+    read = {n: _read_single(structure, n, tables[n]) for n in SINGLE_TABLES if n in tables}
+    mask = read.get("action_mask", mask)
+    for name in sorted(tables.keys() - read.keys(), key=lambda name: name != "pD"):
+        if tables[name] is None and name not in ("A", "B", "D"):
+            read[name] = None
+            continue
+        entries = per_variable(structure, name, _or_none(tables[name]))
+        if name == "D" and read.get("pD"):
+            entries = list(map(_prior_or_mean, entries, read["pD"]))
+        if name == "C":
+            validation.check_not_legacy_layout(tables[name])
+        read[name] = tuple(
+            _read_entry(structure, name, place, entry, mask) for place, entry in enumerate(entries)
+        )
+    return to_device(read)
+
+
+def _prior_or_mean(prior: Any, counts: Any) -> Any:
+    if prior is not None or counts is None:
+        return prior
+    counts = counts + (counts.sum() == 0)
+    return counts / counts.sum()
 
 
 def to_device(tree: Any) -> Any:
@@ -42,7 +69,7 @@ def per_variable(
 ) -> list[Any]:
     """One entry per factor or modality, from a list of all or a dictionary of some."""
     owners, kind = _owners(structure, name)
-    if isinstance(given, Mapping):
+    if isinstance(given, Mapping) and not hasattr(given, "distributions"):
         entries = list(defaults or [None] * len(owners))
         for key, value in given.items():
             entries[position(owners, key, kind)] = value
@@ -55,73 +82,92 @@ def per_variable(
     return entries
 
 
-def _read(structure: Structure, name: str, value: Any) -> Any:
-    if name in ("goal", "reward", "action_prior", "action_mask"):
-        return None if value is None else _read_single(structure, name, value)
-    if value is None and name not in ("A", "B", "D"):
-        return None
-    entries = per_variable(structure, name, {} if value is None and name == "D" else value)
-    return tuple(_read_entry(structure, name, place, entry) for place, entry in enumerate(entries))
+def with_table_labels(structure: Structure, tables: Mapping[str, Any]) -> Structure:
+    """The structure, with the labels that A, B, C and D carry for variables that have none."""
+    labelled, known = [], _labels([*structure.factors, *structure.modalities])
+    for name in "ABCD":
+        for place, entry in enumerate(per_variable(structure, name, _or_none(tables[name]))):
+            if not isinstance(entry, Mapping) and (table := unwrap(name, entry, known)).axes:
+                labelled.append((table, _given_axes(structure, name, place, table)))
+    return with_labels_from(structure, labelled)
 
 
-def _read_entry(structure: Structure, name: str, place: int, entry: Any) -> Any:
+def _or_none(tables: Any) -> Any:
+    """No list of tables stands for None in every place."""
+    return {} if tables is None else tables
+
+
+def _read_entry(structure: Structure, name: str, place: int, entry: Any, mask: Any) -> Any:
     owner = _owners(structure, name)[0][place]
     title = f"{name}[{place}]" + ("" if owner.name == str(place) else f" ({owner.name!r})")
     if name == "D":
         return read_distribution(title, owner, entry)
     if entry is None and name not in ("A", "B"):
         return None
-    if name == "C":
-        entry = validation.as_array(title, _by_label(owner, entry))
-        validation.check_preferences(title, entry, owner)
-        return entry
 
-    axes = _axes(structure, name[-1], place)
-    table = validation.as_table(title, entry)
-    has_action = name[-1] == "B" or (name[-1] == "A" and structure.A_action_dependencies[place])
-    if has_action and table.shape[: len(axes) - 1] == tuple(a.size for a in axes[:-1]):
-        table = rearrange(table, lambda part: part.reshape(*part.shape[: len(axes) - 1], -1))
-    source = (
-        "" if name == "pD" else f"That follows from {name[-1]}_dependencies and the sizes in B."
+    axes = table_axes(structure, name[-1], place)
+    given = unwrap(title, by_label(owner, entry) if name in ("C", "pD") else entry, _labels(axes))
+    table = aligned(title, given, _given_axes(structure, name[-1], place, given))
+    if name == "C":
+        validation.check_preferences(title, table := as_dense(table), owner)
+        return table
+    table = _with_one_action_axis(structure, name, place, table)
+    source = f"That follows from {name[-1]}_dependencies and the sizes in B." * (name != "pD")
+    validation.check_shape(
+        title, table, axes, source + f" {validation.NO_TIME}" * (table.ndim > len(axes))
     )
-    if name == "A" and table.ndim > len(axes):
-        source += " An axis for the last action needs A_action_dependencies."
-    validation.check_shape(title, table, axes, source)
     if name.startswith("p"):
         if isinstance(table, Sparse):
             raise TypeError(f"{title} must be a dense array of counts.")
         validation.check_entries(title, table, axes)
         return table
-    try:
-        validation.check_distributions(title, table, axes)
-    except ValueError:
-        validation.check_distributions(
-            title, table, axes, validation.misplaced_axes(table) * (name == "B")
-        )
+    if name == "B" and mask is not None:
+        table = with_forbidden_columns(structure, place, table, mask)
+    return validation.as_distributions(title, table, axes, is_transition=name == "B")
+
+
+def _labels(axes: Sequence[Variable]) -> list[Any]:
+    return [axis.labels for axis in axes]
+
+
+def _with_one_action_axis(structure: Structure, name: str, place: int, table: Any) -> Any:
+    states = tuple(axis.size for axis in table_axes(structure, name[-1], place)[:-1])
+    has_action = name[-1] == "B" or (name[-1] == "A" and structure.A_action_dependencies[place])
+    if has_action and table.shape[: len(states)] == states:
+        return rearrange(table, lambda part: part.reshape(*part.shape[: len(states)], -1))
     return table
 
 
-def _axes(structure: Structure, table: str, place: int) -> list[Variable]:
-    factors = structure.factors
-    if table == "D":
-        return [factors[place]]
-    drawn = (structure.modalities if table == "A" else factors)[place]
-    states = [factors[f] for f in getattr(structure, f"{table}_dependencies")[place]]
-    controls = [
-        structure.controls[c] for c in getattr(structure, f"{table}_action_dependencies")[place]
-    ]
-    if len(controls) == 1 or (table == "A" and not controls):
-        return [drawn, *states, *controls]
-    return [drawn, *states, Variable("action", math.prod(control.size for control in controls))]
+def table_axes(structure: Structure, name: str, place: int, flat: bool = True) -> list[Variable]:
+    """The variables on the axes of an entry of A, B, C or D. Its controls are one if `flat`."""
+    owner = _owners(structure, name)[0][place]
+    if name in "CD":
+        return [owner]
+    states = [structure.factors[f] for f in getattr(structure, f"{name}_dependencies")[place]]
+    own = getattr(structure, f"{name}_action_dependencies")[place]
+    controls = [structure.controls[control] for control in own]
+    if not flat or len(controls) == 1 or (name == "A" and not controls):
+        return [owner, *states, *controls]
+    return [owner, *states, joint_variable(controls)]
 
 
-def _by_label(variable: Variable, entry: Any) -> Any:
+def _given_axes(
+    structure: Structure, name: str, place: int, table: Labelled
+) -> Sequence[Variable | None]:
+    """`table_axes` in the form that a table has: with rows for steps, or an axis per control."""
+    apart = table_axes(structure, name, place, flat=False)
+    if name == "C" and len(table.axes) == 2:
+        return [None, *apart]
+    return apart if len(table.axes) == len(apart) else table_axes(structure, name, place)
+
+
+def by_label(variable: Variable, entry: Any) -> Any:
     """A vector from a dictionary of labels, with 0 for those left out."""
     if not isinstance(entry, Mapping):
         return entry
     values = [0.0] * variable.size
     for label, value in entry.items():
-        values[variable.index(label)] = value
+        values[variable.index_of_label(label)] = value
     return values
 
 
@@ -131,26 +177,24 @@ def read_distribution(title: str, variable: Variable, entry: Any) -> Any:
         return np.full(variable.size, 1 / variable.size)
     if isinstance(entry, str) or variable.has_label(entry):
         entry = {entry: 1.0}
-    vector = validation.as_array(title, _by_label(variable, entry))
-    validation.check_shape(title, vector, [variable], "Give one probability per value.")
-    validation.check_distributions(title, vector, [variable])
-    return vector
+    fix = "Give one probability per value."
+    vector = read_array(title, by_label(variable, entry), [variable], fix)
+    return validation.as_distributions(title, vector, [variable])
 
 
 def _read_single(structure: Structure, name: str, value: Any) -> Any:
+    if value is None:
+        return None
     if name == "action_prior":
         return read_distribution(name, structure.action, value)
-    table = validation.as_array(name, value)
     if name == "goal":
         axes = [structure.factors[f] for f in structure.goal_dependencies]
-        validation.check_shape(
-            name, table, axes, "It has one axis per factor in goal_dependencies."
-        )
+        table = read_array(name, value, axes, "It has one axis per factor in goal_dependencies.")
         validation.check_entries(name, table, axes, most=1)
         return table
     parents = "reward_dependencies" if name == "reward" else "mask_dependencies"
     axes = [*(structure.factors[f] for f in getattr(structure, parents)), structure.action]
-    validation.check_shape(name, table, axes, f"Its axes are {parents}, then the joint action.")
+    table = read_array(name, value, axes, f"Its axes are {parents}, then the joint action.")
     if name == "reward":
         validation.check_log_weights(name, table, axes)
         return table

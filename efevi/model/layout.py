@@ -7,10 +7,92 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from efevi.errors import listing, whole_number
-from efevi.model.structure import Dependencies, Variable, position, variables
-from efevi.model.validation import B_LAYOUT, misplaced_axes
+from efevi.model import validation
+from efevi.model.structure import Dependencies, Structure, Variable, position, variables
+from efevi.model.validation import B_LAYOUT, NO_NEXT_STATE, NO_TIME, misplaced_axes
 
 MAX_ACTIONS = 2**20
+
+
+class Keywords(NamedTuple):
+    """The arguments of `Model` that are not tables, as they were given."""
+
+    states: Any
+    outcomes: Any
+    actions: Any
+    num_controls: Any
+    A_dependencies: Any
+    A_action_dependencies: Any
+    B_dependencies: Any
+    B_action_dependencies: Any
+    goal_dependencies: Any
+    mask_dependencies: Any
+    reward_dependencies: Any
+
+    @property
+    def labels(self) -> list[Any]:
+        """Each variable's labels, or None."""
+        given = (self.states, self.outcomes, self.actions)
+        return [v for g in given for v in (g.values() if isinstance(g, Mapping) else [g])]
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Keywords":
+        """Fill in what was not given. The controls are taken from one side only."""
+        missing = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        if self.actions is not None or self.B_action_dependencies is not None:
+            missing = {name: value for name, value in missing.items() if "action" not in name}
+        return self._replace(**missing)
+
+
+def structure_of(A: Sequence[Any], B: Sequence[Any], given: Keywords) -> Structure:
+    """The variables and dependencies that the shapes of A and B and the keywords amount to."""
+    A, B = _tables("A", A), _tables("B", B)
+    if given.B_dependencies is None:
+        for f, table in enumerate(B):
+            check_transition_axes(f"B[{f}]", table, table.shape[:1])
+    factors = variables("states", given.states, [table.shape[0] for table in B])
+    every = tuple(range(len(B)))
+
+    def sizes(chosen: Sequence[int]) -> tuple[int, ...]:
+        return tuple(factors[f].size for f in chosen)
+
+    def read_by(name: str) -> tuple[int, ...]:
+        keys = getattr(given, name)
+        return every if keys is None else parents(name, keys, factors, "factor")
+
+    itself = tuple((f,) for f in every)
+    moved_by = dependencies("B_dependencies", given.B_dependencies, itself, factors)
+    for f, table in enumerate(B):
+        check_transition_axes(f"B[{f}]", table, sizes(moved_by[f]))
+    seen_by = dependencies("A_dependencies", given.A_dependencies, (every,) * len(A), factors)
+    controls, drivers, sensed = controls_of(
+        ActionAxes.of("B", B, moved_by, given.B_action_dependencies),
+        ActionAxes.of("A", A, seen_by, given.A_action_dependencies),
+        given.actions,
+        given.num_controls,
+    )
+    for m, table in enumerate(A):
+        if not sensed[m]:
+            check_sensor_axes(f"A[{m}]", table, sizes(seen_by[m]))
+    return Structure(
+        factors=factors,
+        modalities=variables("outcomes", given.outcomes, [table.shape[0] for table in A]),
+        controls=controls,
+        A_dependencies=seen_by,
+        A_action_dependencies=sensed,
+        B_dependencies=moved_by,
+        B_action_dependencies=drivers,
+        goal_dependencies=read_by("goal_dependencies"),
+        mask_dependencies=read_by("mask_dependencies"),
+        reward_dependencies=read_by("reward_dependencies"),
+    )
+
+
+def _tables(name: str, given: Sequence[Any]) -> list[Any]:
+    tables = [validation.as_table(f"{name}[{place}]", table) for place, table in enumerate(given)]
+    for place, table in enumerate(tables):
+        if table.ndim == 0 or 0 in table.shape:
+            raise ValueError(f"{name}[{place}] must be a table, but it has shape {table.shape}.")
+    return tables
 
 
 def parents(where: str, keys: Any, named: Sequence[Variable], kind: str) -> tuple[int, ...]:
@@ -23,7 +105,8 @@ def parents(where: str, keys: Any, named: Sequence[Variable], kind: str) -> tupl
             for key in keys
         )
     except ValueError as error:
-        raise ValueError(f"{where} is {list(keys)}. {error}") from None
+        fix = f" {NO_NEXT_STATE}" if where.startswith("B_dependencies") else ""
+        raise ValueError(f"{where} is {list(keys)}. {error}{fix}") from None
     if len(set(found)) != len(found):
         raise ValueError(f"{where} is {list(keys)}, which names a {kind} twice.")
     return found
@@ -48,7 +131,19 @@ def check_transition_axes(name: str, table: Any, parent_sizes: tuple[int, ...]) 
     if table.shape[1 : 1 + len(parent_sizes)] != parent_sizes:
         expected = f"({', '.join(map(str, (table.shape[0], *parent_sizes)))}, actions)"
         fix = misplaced_axes(table) or f"The layout is {B_LAYOUT}; check B_dependencies."
+        if table.ndim > 2 + len(parent_sizes):
+            fix += f" {NO_TIME} {NO_NEXT_STATE}"
         raise ValueError(f"{name} has shape {table.shape}, but it must be {expected}. {fix}")
+
+
+def check_sensor_axes(name: str, table: Any, parent_sizes: tuple[int, ...]) -> None:
+    """Refuse a table of A that has axes to spare."""
+    if table.ndim > 1 + len(parent_sizes):
+        raise ValueError(
+            f"{name} has shape {table.shape}, but by A_dependencies it must be (outcomes, "
+            f"{', '.join(map(str, parent_sizes))}). An axis for the last action needs "
+            f"A_action_dependencies. {NO_TIME}"
+        )
 
 
 class ActionAxes(NamedTuple):
@@ -77,6 +172,8 @@ class ActionAxes(NamedTuple):
                 raise ValueError(
                     f"{self.name}[{place}] has action axes of shape {shape}, but "
                     f"{self.name}_action_dependencies[{place}] = {list(own)} needs {expected}."
+                    + f" {NO_TIME} {NO_NEXT_STATE}"
+                    * (len(shape) > len(expected))
                 )
 
 
@@ -86,6 +183,7 @@ def controls_of(
     """The controls, which of them drive each factor, and which each modality depends on."""
     if labels is not None and not isinstance(labels, Mapping):
         labels = {"action": labels}
+    stated = sizes
     if is_default := B.given is None:
         B, sizes = B._replace(given=_one_control_per_factor(B.shapes, labels)), None
     elif sizes is None and labels is not None and None not in labels.values():
@@ -107,9 +205,19 @@ def controls_of(
         # A factor with one action does not follow a control that only a sensor depends on.
         pairs = zip(drivers, B.shapes, strict=True)
         drivers = tuple(own if own and (sizes[own[0]],) == shape else () for own, shape in pairs)
+    if is_default and stated is not None:
+        _check_stated_sizes(np.ravel(stated).tolist(), sizes, [size for (size,) in B.shapes])
     B.check(drivers, sizes)
     A.check(sensed, sizes)
     return _counted(variables("actions", labels, sizes)), drivers, sensed
+
+
+def _check_stated_sizes(stated: list[int], by_control: list[int], by_factor: list[int]) -> None:
+    if stated not in (by_control, by_factor):
+        raise ValueError(
+            f"num_controls is {stated}, but the last axes of B have sizes {by_factor}. Leave it "
+            "out, or say with B_action_dependencies which of those controls drive each factor."
+        )
 
 
 def _sizes_shown(
@@ -137,7 +245,8 @@ def _one_control_per_factor(
                 else f"has {len(shape)} axes after its states: check B_dependencies, "
                 "or give B_action_dependencies"
             )
-            raise ValueError(f"B[{factor}] must be laid out as {B_LAYOUT}, but it {looks}.")
+            fix = f"{NO_TIME} {NO_NEXT_STATE}" if shape else "Matrices by action go in one list."
+            raise ValueError(f"B[{factor}] must be laid out as {B_LAYOUT}, but it {looks}. {fix}")
     factors = range(len(action_shapes))
     if labels is None or len(labels) == len(factors):
         return tuple((factor,) for factor in factors)

@@ -1,6 +1,7 @@
 """The generative model."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, wraps
 from typing import Any
@@ -10,12 +11,16 @@ from jax import Array
 
 from efevi.errors import check_option
 from efevi.model import layout, validation
-from efevi.model.inputs import per_variable, read_tables
-from efevi.model.structure import Dependencies, Structure, Variable, variables
+from efevi.model.containers import Labelled, unwrap
+from efevi.model.counts import History, new_history
+from efevi.model.inputs import per_variable, read_tables, with_table_labels
+from efevi.model.labels import described_by
+from efevi.model.structure import Dependencies, Structure, Variable
 from efevi.probability.tables import Table
 from efevi.pytree import Result
 
 TABLES = ("A", "B", "C", "D", "pA", "pB", "pD", "goal", "reward", "action_prior", "action_mask")
+LEAVES = (*TABLES, "history")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -23,18 +28,20 @@ class Model:
     """A factored, discrete generative model in pymdp's layout, without the batch axis.
 
     A model is validated, immutable and a pytree. Wherever a list has one entry per factor or
-    modality, a dictionary by name serves as well for C, D and the counts.
+    modality, a dictionary by name serves as well for C, D and the counts. Tables that carry labels,
+    such as DataFrames, are matched by them.
 
     Parameters
     ----------
     A : list of tables, shape (outcomes, parent states...)
-        p(outcome | states) for each modality. A table is an array or an `efevi.Sparse`.
+        p(outcome | states) for each modality. A table is dense or sparse.
     B : list of tables, shape (next state, parent states..., actions)
         p(next state | states, action) for each factor. An uncontrolled factor has one action.
+        A table may also be a dictionary of matrices by action.
     C : list of arrays, shape (outcomes,) or (steps, outcomes), optional
         Log-preferences, used as given. −inf forbids an outcome. Row 0 is the first future step.
     D : list of arrays, shape (states,), optional
-        The prior over each factor. Uniform by default.
+        The prior over each factor. By default the mean of `pD`, or else uniform.
     A_dependencies, B_dependencies : list of lists, optional
         The parent factors of each table. By default, all factors for A and itself for B.
     B_action_dependencies : list of lists, optional
@@ -75,6 +82,7 @@ class Model:
     reward: Array | None
     action_prior: Array | None
     action_mask: Array | None
+    history: History | None
     structure: Structure
 
     def __init__(
@@ -103,68 +111,67 @@ class Model:
         outcomes: Mapping[str, Any] | None = None,
         actions: Any = None,
     ) -> None:
-        A = [
-            validation.as_table(f"A[{m}]", a)
-            for m, a in enumerate(validation.as_list("A", A, "modality"))
-        ]
-        B = [
-            validation.as_table(f"B[{f}]", b)
-            for f, b in enumerate(validation.as_list("B", B, "factor"))
-        ]
-        if B_dependencies is None:
-            for f, table in enumerate(B):
-                layout.check_transition_axes(f"B[{f}]", table, table.shape[:1])
-        factors = variables("states", states, [table.shape[0] for table in B])
-        every = tuple(range(len(B)))
-        moved_by = layout.dependencies(
-            "B_dependencies", B_dependencies, tuple((f,) for f in every), factors
-        )
-        for f, table in enumerate(B):
-            sizes = tuple(factors[parent].size for parent in moved_by[f])
-            layout.check_transition_axes(f"B[{f}]", table, sizes)
-        seen_by = layout.dependencies("A_dependencies", A_dependencies, (every,) * len(A), factors)
-        controls, drivers, sensed = layout.controls_of(
-            layout.ActionAxes.of("B", B, moved_by, B_action_dependencies),
-            layout.ActionAxes.of("A", A, seen_by, A_action_dependencies),
-            actions,
-            num_controls,
+        keywords = layout.Keywords(
+            states=states,
+            outcomes=outcomes,
+            actions=actions,
+            num_controls=num_controls,
+            A_dependencies=A_dependencies,
+            A_action_dependencies=A_action_dependencies,
+            B_dependencies=B_dependencies,
+            B_action_dependencies=B_action_dependencies,
+            goal_dependencies=goal_dependencies,
+            mask_dependencies=mask_dependencies,
+            reward_dependencies=reward_dependencies,
         )
 
-        def read_by(name: str, keys: Any) -> tuple[int, ...]:
-            return every if keys is None else layout.parents(name, keys, factors, "factor")
+        def unwrapped(name: str, tables: Any, each: str) -> list[Labelled]:
+            entries = enumerate(validation.as_list(name, tables, each))
+            return [unwrap(f"{name}[{place}]", table, keywords.labels) for place, table in entries]
 
-        structure = Structure(
-            factors=factors,
-            modalities=variables("outcomes", outcomes, [table.shape[0] for table in A]),
-            controls=controls,
-            A_dependencies=seen_by,
-            A_action_dependencies=sensed,
-            B_dependencies=moved_by,
-            B_action_dependencies=drivers,
-            goal_dependencies=read_by("goal_dependencies", goal_dependencies),
-            mask_dependencies=read_by("mask_dependencies", mask_dependencies),
-            reward_dependencies=read_by("reward_dependencies", reward_dependencies),
+        A, B = unwrapped("A", A, "modality"), unwrapped("B", B, "factor")
+        structure = layout.structure_of(
+            [table.values for table in A],
+            [table.values for table in B],
+            keywords.with_defaults(described_by(A, B)),
         )
-        given = (A, B, C, D, pA, pB, pD, goal, reward, action_prior, action_mask)
-        tables = read_tables(structure, dict(zip(TABLES, given, strict=True)))
-        self.__dict__.update(tables, structure=structure)
+        values = (A, B, C, D, pA, pB, pD, goal, reward, action_prior, action_mask)
+        given = dict(zip(TABLES, values, strict=True))
+        structure = with_table_labels(structure, given)
+        tables = read_tables(structure, given)
+        self.__dict__.update(tables, history=new_history(tables) or None, structure=structure)
 
     def replace(self, **tables: Any) -> "Model":
         """A copy with new tables, validated like the first, which compiles nothing new.
 
         A dictionary changes only the factors or modalities that it names, as in
-        ``model.replace(C={"feedback": [0, 3, -4]})``.
+        ``model.replace(C={"feedback": [0, 3, -4]})``. New counts are a new start for forgetting.
         """
         for name, value in tables.items():
             check_option("A table to replace", name, TABLES)
             old = getattr(self, name)
             if isinstance(value, Mapping) and isinstance(old, tuple):
                 tables[name] = per_variable(self.structure, name, value, old)
-        return self.with_tables(**read_tables(self.structure, tables))
+        read = read_tables(self.structure, tables, self.action_mask)
+        return self.with_tables(**read, history=self._history_after(tables, new_history(read)))
+
+    def _history_after(self, replaced: Mapping[str, Any], new: History) -> History | None:
+        """Counts that `replace` was not given anew keep their history."""
+        history = dict(new)
+        for name, old in (self.history or {}).items():
+            if name not in replaced:
+                history[name] = old
+            elif name in new:
+                given = per_variable(self.structure, name, replaced[name])
+                is_kept = map(operator.is_, given, getattr(self, name))
+                history[name] = tuple(
+                    (old if kept else new[name])[place] for place, kept in enumerate(is_kept)
+                )
+        return history or None
 
     def with_tables(self, **tables: Any) -> "Model":
         """A copy with new tables that are already known to be valid."""
-        kept = [tables.get(name, self.__dict__[name]) for name in TABLES]
+        kept = [tables.get(name, self.__dict__[name]) for name in LEAVES]
         return Model.tree_unflatten(tables.get("structure", self.structure), kept)
 
     @property
@@ -209,17 +216,17 @@ class Model:
 
     def tree_flatten(self) -> tuple[list[Any], Structure]:
         values = self.__dict__
-        return [values[name] for name in TABLES], values["structure"]
+        return [values[name] for name in LEAVES], values["structure"]
 
     @classmethod
     def tree_unflatten(cls, structure: Structure, tables: Any) -> "Model":
         model = object.__new__(cls)
-        model.__dict__.update(zip(TABLES, tables, strict=True), structure=structure)
+        model.__dict__.update(zip(LEAVES, tables, strict=True), structure=structure)
         return model
 
     def __getstate__(self) -> dict[str, Any]:
         """The tables and the structure, without what has been worked out from them."""
-        return {name: self.__dict__[name] for name in (*TABLES, "structure")}
+        return {name: self.__dict__[name] for name in (*LEAVES, "structure")}
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise dataclasses.FrozenInstanceError(f"A Model is immutable. Use replace({name}=...).")

@@ -9,8 +9,10 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from efevi.errors import check_memory, check_type, listing
+from efevi.model.containers import is_pandas
 from efevi.model.model import Model
-from efevi.model.structure import Variable, position, variables
+from efevi.model.structure import Variable, joint_variable, position, variables
+from efevi.model.validation import NO_NEXT_STATE, NO_TIME
 
 Rule = Callable[..., Any]
 
@@ -32,7 +34,8 @@ def from_rules(
     """Build a factored model from rules over labels.
 
     The parameter names of a rule are the factors and controls that it depends on. It returns a
-    label, or a dictionary of probabilities by label. Any other parameter needs a default.
+    label, or a dictionary of probabilities by label. It may take ``action``, which is the joint
+    action unless a control has that name. Any other parameter needs a default.
 
     Parameters
     ----------
@@ -49,8 +52,8 @@ def from_rules(
     goal : callable, optional
         Whether, or how probably, a last state meets the goal.
     reward, allowed : callable, optional
-        What an action pays in a state, and whether the state allows it. Each takes factors, and
-        either controls or ``action``, the joint action.
+        What an action pays in a state, and whether the state allows it. A transition rule
+        may return None for an action that is not allowed.
     **options
         Further keywords of `Model`.
     """
@@ -77,18 +80,23 @@ def from_rules(
         if rule is not None
     }
     A = [rule.distributions(modality) for rule, modality in zip(sensors, modalities, strict=True)]
-    B = [moves[f.name].distributions(f) if f.name in moves else _unchanging(f) for f in factors]
+    has_mask = allowed is not None or options.get("action_mask") is not None
+    B = [
+        moves[f.name].distributions(f, has_mask) if f.name in moves else _unchanging(f)
+        for f in factors
+    ]
     if goal is not None:
         rule = _Rule("goal", goal, factors)
         options.update(goal=rule.numbers(), goal_dependencies=_names(rule.parents))
-    given = (("reward", "reward", reward), ("action_mask", "allowed", allowed))
-    on_actions = {table: (title, rule) for table, title, rule in given if rule is not None}
-    for table, (title, function) in on_actions.items():
-        rule = _Rule(
-            title, function, factors, _action_inputs(function, controls, Variable("action", 0))
-        )
-        options[f"{table.removeprefix('action_')}_dependencies"] = _names(rule.parents)
-    model = Model(
+    for table, title, function in (
+        ("reward", "reward", reward),
+        ("action_mask", "allowed", allowed),
+    ):
+        if function is not None:
+            rule = _rule_on_actions(title, function, factors, controls)
+            options[table] = _by_joint_action(rule, controls)
+            options[f"{table.removeprefix('action_')}_dependencies"] = _names(rule.parents)
+    return Model(
         A,
         B,
         preferences,
@@ -104,38 +112,26 @@ def from_rules(
         actions=actions,
         **options,
     )
-    return model.replace(
-        **{table: _by_joint_action(model, *given) for table, given in on_actions.items()}
-    )
 
 
-def _action_inputs(
-    function: Rule, controls: Sequence[Variable], joint: Variable
-) -> Sequence[Variable]:
-    """The joint action if a rule takes ``action``, and else the controls."""
-    if not callable(function) or "action" not in inspect.signature(function).parameters:
-        return controls
-    if "action" in _names(controls) and sum(control.size > 1 for control in controls) > 1:
+def _rule_on_actions(
+    title: str, function: Rule, factors: Sequence[Variable], controls: Sequence[Variable]
+) -> "_Rule":
+    rule = _Rule(title, function, factors, controls)
+    if "action" in _names(rule.controls) and sum(control.size > 1 for control in controls) > 1:
         raise ValueError(
             "In reward and allowed, action means the joint action, but one of several controls "
             "has that name too. Rename the control."
         )
-    return [joint]
+    return rule
 
 
-def _by_joint_action(model: Model, title: str, function: Rule) -> np.ndarray:
+def _by_joint_action(rule: "_Rule", controls: Sequence[Variable]) -> np.ndarray:
     """The numbers of a rule, with an axis for each factor that it reads and one for the action."""
-    structure = model.structure
-    rule = _Rule(
-        title, function, model.factors, _action_inputs(function, structure.controls, model.action)
-    )
-    table = rule.numbers()
-    if "action" in _names(rule.controls):
-        return table
-    values = [structure.control_values[:, structure.controls.index(c)] for c in rule.controls]
-    columns = np.ravel_multi_index(values, [c.size for c in rule.controls]) if values else 0
-    flat = table.reshape(*table.shape[: len(rule.parents)], -1)
-    return flat[..., np.broadcast_to(columns, model.num_actions)]
+    states, sizes = ([variable.size for variable in named] for named in (rule.parents, controls))
+    check_memory(rule.title, 8 * math.prod(states + sizes), "Use fewer controls.")
+    table = rule.numbers().reshape(states + [c.size if c in rule.controls else 1 for c in controls])
+    return np.broadcast_to(table, states + sizes).reshape(*states, -1)
 
 
 def state_table(title: str, function: Rule, factors: Sequence[Variable]) -> np.ndarray:
@@ -147,7 +143,9 @@ def state_table(title: str, function: Rule, factors: Sequence[Variable]) -> np.n
 
 
 def chances_of(result: Any) -> Mapping[Any, float]:
-    """A value that is certain, or a dictionary of probabilities, as the latter."""
+    """A value that is certain, or a dictionary or Series of probabilities, as a dictionary."""
+    if is_pandas(result):
+        return dict(result.items())
     return result if isinstance(result, Mapping) else {result: 1.0}
 
 
@@ -172,16 +170,19 @@ class _Rule:
     ) -> None:
         check_type(title, function, Callable, "a function of the factors that it reads")
         wanted, known = inspect.signature(function).parameters, _names([*factors, *controls])
+        self.joint_action = None
+        if controls and "action" in wanted and "action" not in known:
+            self.joint_action, known = joint_variable(controls), [*known, "action"]
         for name, parameter in wanted.items():
             has_default = parameter.default is not parameter.empty
             if known.count(name) > 1 or not (name in known or has_default):
                 raise ValueError(
                     f"The rule {title} takes {name!r}, which must name exactly one of "
-                    f"{listing(known)}."
+                    f"{listing(known)}. {NO_TIME} {NO_NEXT_STATE}"
                 )
-        self.title, self.function = title, function
+        self.title, self.function, self.wanted = title, function, wanted
         self.parents = [factor for factor in factors if factor.name in wanted]
-        self.controls = [control for control in controls if control.name in wanted]
+        self.controls = [c for c in controls if self.joint_action or c.name in wanted]
 
     def numbers(self) -> np.ndarray:
         """The number that the rule returns for each input."""
@@ -192,20 +193,18 @@ class _Rule:
 
         return self._tabulate([], enter)
 
-    def distributions(self, output: Variable) -> np.ndarray:
+    def distributions(self, output: Variable, may_be_missing: bool = False) -> np.ndarray:
         """The distribution over `output` that the rule returns for each input."""
 
         def enter(table: np.ndarray, place: tuple[int, ...], result: Any) -> None:
-            check_type(
-                "It",
-                result,
-                Hashable | Mapping,
-                "a label or a dictionary of probabilities by label",
-            )
+            if result is None and may_be_missing:
+                return
+            if not is_pandas(result):
+                check_type("It", result, Hashable | Mapping, "a label or a dictionary by label")
             for label, chance in chances_of(result).items():
                 if output.labels and isinstance(label, bool | np.bool_):
                     raise TypeError(f"{label} is not one of the labels {listing(output.labels)}.")
-                table[(output.index(label), *place)] += chance
+                table[(output.index_of_label(label), *place)] += chance
 
         return self._tabulate([output.size], enter)
 
@@ -218,8 +217,11 @@ class _Rule:
             "Use efevi.from_functions.",
         )
         table = np.zeros(leading + sizes)
-        for place in itertools.product(*map(range, sizes)):
-            given = {v.name: v.label(index) for v, index in zip(inputs, place, strict=True)}
+        for number, place in enumerate(itertools.product(*map(range, sizes))):
+            pairs = zip(inputs, place, strict=True)
+            given = {v.name: v.label(index) for v, index in pairs if v.name in self.wanted}
+            if self.joint_action:
+                given["action"] = self.joint_action.label(number % self.joint_action.size)
             result = self.function(**given)
             try:
                 enter(table, place, result)

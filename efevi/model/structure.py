@@ -1,8 +1,10 @@
 """Everything about a model that is not a number: its variables, labels and dependencies."""
 
 import dataclasses
+import itertools
 import math
 import numbers
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -13,6 +15,7 @@ from efevi.errors import listing
 from efevi.probability.joint import linked_groups, union
 
 Dependencies = tuple[tuple[int, ...], ...]
+_NUMERAL = re.compile(r"[+-]?\d+(\.\d*)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +50,37 @@ class Variable:
         valid += f", or the labels {listing(self.labels)}" if self.labels else ""
         error = ValueError if isinstance(number, numbers.Real | str | tuple) else TypeError
         raise error(f"{number!r} is not a valid {what} of {self.name!r}. Use {valid}.")
+
+    @cached_property
+    def _has_numerals(self) -> bool:
+        return any(
+            isinstance(label, str) and _NUMERAL.fullmatch(label) for label in self._positions
+        )
+
+    def index_of_label(self, value: Any) -> int:
+        """`index` where a label is expected, so that 2 is never taken for the label "3"."""
+        if isinstance(value, numbers.Real) and self._has_numerals:
+            meant = [
+                self._positions.get(text) for text in (f"{float(value):.15g}", str(float(value)))
+            ]
+            if float(value) not in meant:
+                raise ValueError(
+                    f"The number {value} is ambiguous, since a number is an index and the labels "
+                    f"of {self.name!r} are {listing(self.labels or ())}. Give the label, in quotes."
+                )
+        return self.index(value)
+
+
+def joint_variable(controls: Sequence[Variable]) -> Variable:
+    """Several controls as one, the first slowest, labelled by those that offer a choice."""
+    free = [control for control in controls if control.size > 1] or controls[:1]
+    size = math.prod(control.size for control in controls)
+    if len(free) == 1:
+        return Variable("action", size, free[0].labels)
+    if all(control.labels is None for control in free):
+        return Variable("action", size)
+    values = (control.labels or range(control.size) for control in free)
+    return Variable("action", size, tuple(itertools.product(*values)))
 
 
 def _hashable(value: Any) -> bool:
@@ -166,15 +200,7 @@ class Structure:
 
     @cached_property
     def action(self) -> Variable:
-        """The joint action, labelled by the controls that offer a choice."""
-        free = [place for place, control in enumerate(self.controls) if control.size > 1]
-        if len(free) == 1 or len(self.controls) == 1:
-            return Variable("action", self.num_actions, self.controls[(free or [0])[0]].labels)
-        if all(self.controls[place].labels is None for place in free):
-            return Variable("action", self.num_actions)
-        rows = self.control_values
-        labels = tuple(tuple(self.controls[c].label(row[c]) for c in free) for row in rows)
-        return Variable("action", self.num_actions, labels)
+        return joint_variable(self.controls)
 
     @cached_property
     def dynamic_links(self) -> Dependencies:

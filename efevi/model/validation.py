@@ -3,7 +3,6 @@
 Shapes are always checked. Values are checked only where no JAX transformation hides them.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,17 +11,26 @@ import numpy as np
 
 from efevi.errors import LARGEST, check_memory, whole_number
 from efevi.model.structure import Variable
-from efevi.probability.tables import Sparse, column_probs
-from efevi.pytree import is_traced
+from efevi.probability import logs
+from efevi.probability.tables import Sparse, column_probs, map_probs
+from efevi.pytree import float_dtype, is_traced
 
 SUM_TOLERANCE = 1e-4
 B_LAYOUT = "(next state, *current states, action)"
+NO_TIME = (
+    "A and B have no axis for time: to change one by step, add a clock factor that counts the "
+    "steps, and let the table depend on it."
+)
+NO_NEXT_STATE = (
+    "A factor cannot depend on another's next state: make the two one merged factor, whose states "
+    "are their pairs."
+)
 
 
 def as_list(name: str, tables: Any, each: str) -> list[Any]:
     """One entry per factor or modality, from a list, a tuple or an object array."""
-    is_object_array = isinstance(tables, np.ndarray) and tables.dtype == object
-    if not (isinstance(tables, list | tuple) or is_object_array):
+    tables = getattr(tables, "distributions", tables)  # As pymdp's compile_model gives them.
+    if not (isinstance(tables, list | tuple) or _is_object_array(tables)):
         raise TypeError(
             f"{name} must be a list with one table per {each}, not {type(tables).__name__}. "
             f"If there is only one, pass [{name}]."
@@ -30,6 +38,21 @@ def as_list(name: str, tables: Any, each: str) -> list[Any]:
     if len(tables) == 0:
         raise ValueError(f"{name} is empty. It needs one table per {each}.")
     return list(tables)
+
+
+def _is_object_array(tables: Any) -> bool:
+    return isinstance(tables, np.ndarray) and tables.dtype == object
+
+
+def check_not_legacy_layout(C: Any) -> None:
+    """Refuse a per-step C of legacy pymdp, if its shape does not show that it is transposed."""
+    for place, table in enumerate(C if _is_object_array(C) else ()):
+        if np.ndim(table) == 2 and len(table) == len(table[0]) > 1:
+            raise ValueError(
+                f"C[{place}] is square, in an object array. Legacy pymdp lays it out as (outcomes, "
+                f"steps), but efevi as (steps, outcomes). Pass a list, with C[{place}].T if it is "
+                "a legacy table."
+            )
 
 
 def as_array(name: str, values: Any) -> Any:
@@ -51,10 +74,7 @@ def as_array(name: str, values: Any) -> Any:
 def as_table(name: str, values: Any) -> Any:
     """An array as `as_array` gives, or a sparse table of such arrays."""
     if not isinstance(values, Sparse):
-        table = as_array(name, values)
-        if table.ndim == 0 or table.size == 0:
-            raise ValueError(f"{name} must be a table, but it has shape {table.shape}.")
-        return table
+        return as_array(name, values)
     size, probs = whole_number(f"The size of {name}", values.size), as_array(name, values.probs)
     indices = values.indices if is_traced(values.indices) else np.asarray(values.indices)
     if indices.shape != probs.shape:
@@ -86,7 +106,7 @@ def _first(wrong: np.ndarray) -> tuple[int, ...]:
     return tuple(int(index) for index in np.unravel_index(np.argmax(wrong), wrong.shape))
 
 
-def _place(axes: Sequence[Variable], place: Sequence[int]) -> str:
+def place_in(axes: Sequence[Variable], place: Sequence[int]) -> str:
     """Indices into a table, by label where there is one."""
     names = [
         f"{axis.name}={axis.label(index)!r}" if axis.labels else str(index)
@@ -104,36 +124,50 @@ def check_shape(name: str, table: Any, axes: Sequence[Variable], fix: str = "") 
         )
 
 
-def check_entries(name: str, table: Any, axes: Sequence[Variable], most: float = math.inf) -> None:
+def check_entries(name: str, table: Any, axes: Sequence[Variable], most: float = LARGEST) -> None:
     """Refuse an entry that is negative, not finite or above `most`."""
     if is_traced(table):
         return
     values = np.asarray(column_probs(table))
-    if values.min() >= 0 and values.max() <= min(most, LARGEST):
+    if values.min() >= 0 and float(values.max()) <= most:
         return
-    place = _first(~((values >= 0) & (values <= min(most, LARGEST))))
+    place = _first(~((values >= 0) & (values.astype(float) <= most)))
     value = values[place]
     if isinstance(table, Sparse):
         place = (int(table.indices[place]), *place[1:])
-    allowed = "finite and not negative" if most == math.inf else f"between 0 and {most:g}"
-    raise ValueError(f"{name} holds {value:g} at {_place(axes, place)}. Entries must be {allowed}.")
+    allowed = "finite and not negative" if most > 1 else f"between 0 and {most:g}"
+    raise ValueError(
+        f"{name} holds {value:g} at {place_in(axes, place)}. Entries must be {allowed}."
+    )
 
 
-def check_distributions(name: str, table: Any, axes: Sequence[Variable], fix: str = "") -> None:
-    """Refuse a table whose columns are not probability distributions."""
-    if is_traced(table):
-        return
+def as_distributions(
+    name: str, table: Any, axes: Sequence[Variable], is_transition: bool = False
+) -> Any:
+    """The table with each column scaled to a sum of 1. One that is not close to 1 is refused.
+
+    Even an error of 10⁻⁶ would matter, once multiplied by C, γ and the horizon.
+    """
+    if is_traced(column_probs(table)):
+        return map_probs(table, lambda probs: logs.normalise(probs, 0))
     values = np.asarray(column_probs(table))
     with np.errstate(all="ignore"):
-        # Rounding cannot build up in short columns, so they are summed in the table's own type.
-        sums = values.sum(0, dtype=np.result_type(values, "f4" if len(values) <= 1024 else "f8"))
-    wrong = ~(np.abs(sums - 1) <= SUM_TOLERANCE)
-    if wrong.any() or values.min() < 0:
+        sums = values.sum(0, dtype=float)
+    error = np.abs(sums - 1)
+    if not (error.max() <= SUM_TOLERANCE and values.min() >= 0):
         check_entries(name, table, axes)
-        place = _first(wrong)
-        where = f"Column {_place(axes[1:], place)} of {name}" if place else name
-        fix = fix or "Divide it by its sum, or fill in the missing probability."
+        place = _first(~(error <= SUM_TOLERANCE))
+        where = f"Column {place_in(axes[1:], place)} of {name}" if place else name
+        fix = "Divide it by its sum, or fill in the missing probability."
+        if is_transition and sums[place] == 0:
+            fix = "If that state does not have that action, forbid it there with action_mask."
+        fix = (is_transition and misplaced_axes(table)) or fix
         raise ValueError(f"{where} sums to {sums[place]:.6g}, not 1. {fix}")
+    # Columns that are off only by rounding stay as they are, so that reading twice changes nothing.
+    is_off = error > max(np.finfo(float_dtype()).eps, 1e-14)
+    return (
+        map_probs(table, lambda probs: probs / np.where(is_off, sums, 1)) if is_off.any() else table
+    )
 
 
 def check_preferences(name: str, table: Any, modality: Variable) -> None:
@@ -141,7 +175,8 @@ def check_preferences(name: str, table: Any, modality: Variable) -> None:
     if table.ndim not in (1, 2) or table.shape[-1] != modality.size or table.size == 0:
         raise ValueError(
             f"{name} has shape {table.shape}, but the modality has {modality.size} outcomes. "
-            f"Give ({modality.size},), or (steps, {modality.size}) for one row per step."
+            f"Give ({modality.size},), or (steps, {modality.size}) for one row per step, which is "
+            "the transpose of legacy pymdp's layout."
         )
     check_log_weights(name, table, [Variable("step", len(table)), modality][-table.ndim :])
 
@@ -151,18 +186,23 @@ def check_log_weights(name: str, table: Any, axes: Sequence[Variable]) -> None:
     if not is_traced(table) and not (table < LARGEST).all():
         place = _first(~(table < LARGEST))
         raise ValueError(
-            f"{name} holds {table[place]:g} at {_place(axes, place)}. "
+            f"{name} holds {table[place]:g} at {place_in(axes, place)}. "
             "A preference must be finite, or -inf to forbid that entry."
         )
 
 
 def misplaced_axes(table: Any) -> str:
     """Say which wrong layout a transition table looks like, or nothing."""
-    if isinstance(table, Sparse) or table.ndim != 3:
+    if table.ndim != 3 or is_traced(table):
         return ""
+    if isinstance(table, Sparse):
+        rows = table.indices * table.shape[2] + np.arange(table.shape[2])
+        sums = np.bincount(rows.ravel(), table.probs.ravel(), table.size * table.shape[2])
+        is_transposed = bool(np.abs(sums - 1).max() <= SUM_TOLERANCE)
+        return is_transposed * f"The layout must be {B_LAYOUT}: transpose each action's matrix."
 
     def sums_to_one(axis: int) -> bool:
-        return not is_traced(table) and bool(np.abs(table.sum(axis) - 1).max() <= SUM_TOLERANCE)
+        return bool(np.abs(table.sum(axis) - 1).max() <= SUM_TOLERANCE)
 
     first, second, third = table.shape
     if first == second and sums_to_one(0):

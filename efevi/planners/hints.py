@@ -71,6 +71,12 @@ def _is_path_certain(model: Model, belief: Belief) -> bool | None:
     return False if False in facts else None if None in facts else True
 
 
+def is_certain(model: Model, belief: Belief) -> bool:
+    """Whether the host can see that nothing is hidden, and that no action has a random effect."""
+    is_known = all(len(belief.possible_states.get(f, ())) == 1 for f in range(len(model.B)))
+    return is_known and bool(_is_path_certain(model, belief))
+
+
 def _support(model: Model, belief: Belief) -> int:
     if is_traced(belief) or math.prod(factor.size for factor in model.factors) <= FEW_STATES:
         return 0

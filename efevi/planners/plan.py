@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from efevi.errors import MEMORY_LIMIT, NoPlanError, check_type, whole_number
+from efevi.errors import MEMORY_LIMIT, NoPlanError, Status, check_type, whole_number
 from efevi.graph.nodes import Node
 from efevi.model.belief import Belief, read_belief
 from efevi.model.model import Model, remembered, without_labels
 from efevi.planners import default
-from efevi.planners.hints import Hints, find_hints
+from efevi.planners.hints import Hints, find_hints, is_certain
 from efevi.planners.planner import Planner, check_planner
 from efevi.planners.problem import EPISTEMIC_TERMS, MOST_STEPS, Inputs, Options
 from efevi.planners.questions import summarise
@@ -104,8 +105,8 @@ def plan(
     nodes = read_nodes(nodes)
     settings = Settings(horizon, planner, read_names(without), factorised, ties, memory_limit)
     result = make_plan(model, belief, weights, nodes, settings, steps_left, time)
-    if throw and result.may_fail and not is_traced(result.efe) and result.status:
-        raise NoPlanError(_why_no_plan(result, model, len(result.policy_labels)))
+    if throw and result.may_fail and not is_traced(result.efe) and result.status == Status.NO_PLAN:
+        raise NoPlanError(_why_no_plan(result, model, belief, len(result.policy_labels)))
     return result
 
 
@@ -171,6 +172,7 @@ def make_plan(
         # A user's node is written for the whole model, so it cannot be given a cut one.
         None if nodes else find_reach(model, belief, steps),
         model if nodes else None,
+        belief.fault,
     )
     summary, stored, needs_search = summarise(options, inputs)
     # A search takes seconds to compile, so it is left out until a plan turns out to need it.
@@ -200,7 +202,7 @@ def _prepared(
     model: Model, planner: Planner, horizon: int, has_novelty: bool, keeps_labels: bool
 ) -> tuple[Model, int | None]:
     """The tables that a plan reads, in the planner's layout, and its `shared_horizon`."""
-    unread = ("D", "pD") if has_novelty else ("D", "pA", "pB", "pD")
+    unread = ("D", "pD", "history") + (() if has_novelty else ("pA", "pB"))
     tables = planner.layout(model).with_tables(**dict.fromkeys(unread))
     return tables if keeps_labels else without_labels(tables), planner.shared_horizon(
         model, horizon
@@ -216,7 +218,8 @@ def read_nodes(nodes: Node | Sequence[Node]) -> tuple[Node, ...]:
     for node in nodes:
         if not isinstance(node, Node):
             raise TypeError(f"nodes must hold instances of efevi.Node, not {node!r}.")
-    return nodes
+    # A plan reads its nodes again for its details, by when the user may have changed a buffer.
+    return nodes and jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, nodes)
 
 
 def check_preference_rows(model: Model, needed: int) -> None:
@@ -229,7 +232,7 @@ def check_preference_rows(model: Model, needed: int) -> None:
         )
 
 
-def _why_no_plan(result: Plan, model: Model, steps: int) -> str:
+def _why_no_plan(result: Plan, model: Model, belief: Belief, steps: int) -> str:
     causes = []
     if model.goal is not None:
         causes.append("has no chance of meeting the goal at its last step")
@@ -238,6 +241,8 @@ def _why_no_plan(result: Plan, model: Model, steps: int) -> str:
     if model.C is not None or model.reward is not None or not causes:
         causes.append("risks an outcome or state that is forbidden by a log-weight of -inf")
     reasons = ", or ".join(causes)
+    if not (result.is_contingent or is_certain(model, belief)):
+        reasons += ". A plan that reacts to what it sees may exist: try planner=efevi.ClosedLoop()"
     if result.merged > 0:
         return (
             f"No allowed sequence of {steps} actions was found, but the search did not prove that "

@@ -30,8 +30,6 @@ from efevi.wiring import Form, factor_graph
 if TYPE_CHECKING:
     from efevi.planners.planner import Planner
 
-MAX_JOINT_STATES = 2**16
-"""Coupled factors with more joint states than this are predicted as separate marginals."""
 MOST_STEPS = 2**31 - 1
 """What an int32 can count. A longer horizon is refused for its memory."""
 SMALLEST_GAMMA = 1e-6
@@ -67,6 +65,8 @@ class Inputs(NamedTuple):
     reach: Reach | None
     whole_model: Model | None
     """The model as the user holds it, if there are nodes that may read it."""
+    fault: ArrayLike | None
+    """As in `Belief`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,14 +184,12 @@ class Problem:
     def underflow(self) -> underflow.Guard:
         return underflow.Guard(self.schedule, self.options.hints.has_bans)
 
-    def groups(self, axes: Sequence[str]) -> tuple[tuple[Axes, ...], bool]:
-        """How to split `axes` into blocks, and whether that keeps the correlations asked for."""
+    def groups(self, axes: Sequence[str]) -> tuple[Axes, ...]:
+        """How to split `axes` into blocks, so as to keep the correlations asked for."""
         if self.options.factorised:
-            return tuple((edge,) for edge in axes), True
+            return tuple((edge,) for edge in axes)
         links = [*self.schedule.links, *(block.axes for block in self.belief)]
-        sizes = {edge: self.schedule.sizes[edge] for edge in axes}
-        groups = joint.fitting_groups(sizes, links, MAX_JOINT_STATES)
-        return groups, joint.within_groups(links, groups)
+        return joint.coupled_groups({edge: self.schedule.sizes[edge] for edge in axes}, links)
 
     def predict(self, before: Sequence[Block], known: dict[str, Array]) -> list[Block]:
         """Each block one step on, from the marginals of the others where it depends on them."""
@@ -212,6 +210,8 @@ class Problem:
             after = jax.tree.map(lambda q: self.underflow.keep_possible(logs.normalise(q)), after)
             return after, scoring.as_previous(before) + after
 
+        numbers = 2 * self.horizon * sum(map(self.schedule.num_states, groups))
+        self.reserve("The predictions", numbers, "Shorten the horizon, or pass factorised=True.")
         start = [joint.marginal(self.belief, group) for group in groups]
         return lax.scan(one_step, start, policy, length=self.horizon)[1] if start else []
 
@@ -234,9 +234,7 @@ class Problem:
 
     def along(self, policy: Int[Array, " steps"]) -> list[Block]:
         """The timeline of every factor under one sequence of actions."""
-        return self.timeline(
-            self.groups(list(self.schedule.transitions))[0], jnp.maximum(policy, 0)
-        )
+        return self.timeline(self.groups(list(self.schedule.transitions)), jnp.maximum(policy, 0))
 
     def term_scores(self, policy: Int[Array, " steps"]) -> dict[str, Array]:
         """Score one sequence exactly: each node's share of −G at each step, by name."""

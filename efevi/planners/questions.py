@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from efevi.compilation import compiled
 from efevi.errors import Status
@@ -65,11 +65,15 @@ def summarise(options: Options, inputs: Inputs) -> tuple[Summary, Stored | None,
     problem = problem_of(options, inputs)
     solution, report = options.planner.solve(problem)
     log_weights, free_energy = solution.posterior()
+    fault: ArrayLike = Status.OK if inputs.fault is None else inputs.fault
+    if rows := inputs.model.preference_rows:
+        fault = jnp.where(problem.time + problem.steps_left > rows, Status.OUT_OF_RANGE, fault)
+    if fault is not Status.OK:
+        log_weights = jnp.where(fault == Status.OK, log_weights, -jnp.inf)
     action_probs, merits = logs.softmax(log_weights), solution.first_merits()
     policy, score = solution.sequence(problem.order.first_best(merits))
     status = jnp.where(action_probs.sum() > 0, Status.OK, Status.NO_PLAN)
-    if rows := inputs.model.preference_rows:
-        status = jnp.where(problem.time + problem.steps_left > rows, Status.OUT_OF_RANGE, status)
+    status = jnp.where(fault == Status.OK, status, fault)
     found = {"status": status, "mode": problem.order.mode(action_probs, merits), **report._asdict()}
     energies = free_energy[None] if report.free_energy is None else report.free_energy
     diagnostics = jnp.append(jnp.array([found[name] for name in DIAGNOSTICS], float), energies)

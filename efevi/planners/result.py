@@ -77,7 +77,7 @@ class Plan(Record):
 
     @property
     def status(self) -> Any:
-        """An `efevi.Status`. If it is `NO_PLAN`, `action_probs` is all zeros."""
+        """An `efevi.Status`. If it is not OK, `action_probs` is all zeros."""
         return self._diagnostic("status", int)
 
     @property

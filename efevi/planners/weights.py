@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from efevi.errors import check_number
 from efevi.model.inputs import per_variable, to_device
+from efevi.model.labels import by_name
 from efevi.model.model import Model
 from efevi.pytree import is_traced
 
@@ -35,7 +36,7 @@ def read_weights(model: Model, gamma: Any, discount: Any, novelty: Any, epistemi
     scalars = (gamma, discount, novelty, epistemic)
     if _PLAIN.issuperset(map(type, scalars)):
         return _on_device(scalars, jax.enable_x64.value)
-    if isinstance(epistemic, Mapping):
+    if isinstance(epistemic := by_name(epistemic), Mapping):
         epistemic = per_variable(model.structure, "A", epistemic, [1.0] * len(model.A))
     if not isinstance(epistemic, list | tuple) and getattr(epistemic, "shape", ()) == ():
         return _checked(*scalars)

@@ -16,6 +16,8 @@ Name = Any
 """Any hashable name of a variable: a factor's number in a belief, and an edge in the graph."""
 Axes = tuple[Name, ...]
 FEW_ENTRIES = 5
+MAX_JOINT_STATES = 2**22
+"""The most states that coupled variables may have, if they are to be held jointly."""
 
 
 class Block(Record):
@@ -166,15 +168,27 @@ def linked_groups(members: Sequence[Name], links: Iterable[Iterable[Name]]) -> t
     return union([[tuple(m for m in members if m in group_of[first]) for first in members]])
 
 
-def fitting_groups(
-    sizes: Mapping[Name, int], links: Sequence[Iterable[Name]], limit: int
-) -> tuple[Axes, ...]:
-    """Link variables into groups, and fall back to single ones where a joint passes `limit`."""
+def fitting_groups(sizes: Mapping[Name, int], links: Sequence[Iterable[Name]]) -> tuple[Axes, ...]:
+    """Link variables into groups, and fall back to single ones where a joint is too large."""
     fitted: list[Axes] = []
     for group in linked_groups(list(sizes), links):
-        fits = math.prod(sizes[member] for member in group) <= limit
+        fits = math.prod(sizes[member] for member in group) <= MAX_JOINT_STATES
         fitted += [group] if fits else [(member,) for member in group]
     return tuple(fitted)
+
+
+def coupled_groups(sizes: Mapping[Name, int], links: Sequence[Iterable[Name]]) -> tuple[Axes, ...]:
+    """Link variables into groups, and refuse one whose joint is too large."""
+    groups = linked_groups(list(sizes), links)
+    for group in groups:
+        states = math.prod(sizes[member] for member in group)
+        if len(group) > 1 and states > MAX_JOINT_STATES:
+            raise ValueError(
+                f"{len(group)} coupled factors have {states:,} joint states, past the limit of "
+                f"{MAX_JOINT_STATES:,}. Pass factorised=True to keep only their marginals, which "
+                "loses their correlations, or couple fewer of them."
+            )
+    return groups
 
 
 def within_groups(links: Iterable[Iterable[Name]], groups: Iterable[Axes]) -> bool:

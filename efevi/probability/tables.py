@@ -48,6 +48,19 @@ class Sparse(Record):
             indices = np.argsort(table == 0, axis=0, kind="stable")[:entries]
         return cls(indices.astype(np.int32), np.take_along_axis(table, indices, 0), len(table))
 
+    @classmethod
+    def from_columns(
+        cls, lengths: Any, indices: Any, probs: Any, shape: tuple[int, ...]
+    ) -> "Sparse":
+        """The table of this dense `shape` whose columns hold `lengths` of the entries in turn."""
+        most = max(1, int(np.max(lengths)))
+        check_memory("The sparse table", 8 * most * len(lengths), "Split it into several factors.")
+        used = np.arange(most) < np.asarray(lengths)[:, None]
+        all_indices, all_probs = np.zeros(used.shape, np.int32), np.zeros(used.shape)
+        all_indices[used], all_probs[used] = indices, probs
+        layout = (most, *shape[1:])
+        return cls(all_indices.T.reshape(layout), all_probs.T.reshape(layout), shape[0])
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the dense table."""

@@ -1,14 +1,16 @@
 """Which columns of a participant file hold what, and what their values mean."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lexmaze.fitting.sheets import Cell, Sheet, clean, key, label
+from lexmaze.fitting.sheets import MISSING, Cell, Sheet, clean, key, label
 from lexmaze.maze import READINGS
 
 FIELDS = {
     "participant": ("participant_id", "subject", "subject_id", "subj", "PROLIFIC_PID"),
+    "session": (),
     "block": ("blocks.thisN",),
     "trial": ("trial_number", "trial_num", "trial_no", "trials.thisN"),
     "word": (),
@@ -27,6 +29,17 @@ FIELDS = {
     "reading2": (),
 }
 """Each field, and the other headers that are taken for it."""
+_PREFERRED = {"block": ("blocks.thisN",), "trial": ("trials.thisN",)}
+"""PsychoPy's counters. Beside them, a column `trial` or `block` only names a condition."""
+_FALLBACKS = {
+    "participant": (
+        *("subject_nr", "Participant Private ID", "Participant Public ID", "participant_nr"),
+        *("participant_number", "participant_code", "subject_number", "subject_code", "subj_id"),
+        *("worker_id", "run_id"),
+    ),
+    "session": ("session_nr", "session_number"),
+}
+"""Headers that are tried in turn if a field has none of its own."""
 
 CONDITIONS = {"prior": 0.5, "cost": 0.05, "payoff_correct": 3.0, "payoff_incorrect": -4.0}
 """The study's values, which stand in for a column that is absent."""
@@ -66,7 +79,7 @@ def check_payoffs(values: Mapping[str, Any], cells: Mapping[str, Cell]) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Screens:
-    """The rows in which a column has one value."""
+    """The rows in which a column has one value, or if that is empty, has none."""
 
     column: int
     value: str
@@ -76,7 +89,8 @@ class Screens:
         return cls(_named(sheet, header), _code(value))
 
     def hold(self, sheet: Sheet, row: int) -> bool:
-        return _code(sheet.rows[row][self.column]) == self.value
+        text = sheet.rows[row][self.column]
+        return _code(text) == self.value or (not self.value and text in MISSING)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,8 +131,9 @@ def find_sources(sheet: Sheet, columns: Mapping[str, str]) -> dict[str, Source]:
     taken = {source.column for source in sources.values()}
     for field, others in FIELDS.items():
         if field not in sources:
-            column = sheet.find([field])
-            column = sheet.find(others) if column is None else column
+            tried = [_PREFERRED.get(field, ()), [field], others]
+            tried += [[header] for header in _FALLBACKS.get(field, ())]
+            column = next((c for c in map(sheet.find, tried) if c is not None), None)
             if column is not None and column not in taken:
                 sources[field] = Source(column)
     for needed in (["asked"], ["hint", "planned_hint"], ["response"], ["intended", "correct"]):
@@ -128,6 +143,25 @@ def find_sources(sheet: Sheet, columns: Mapping[str, str]) -> dict[str, Source]:
                 f"{_listing(sheet)} Name one with --column {needed[0]}=HEADER."
             )
     return sources
+
+
+def why_no_trials(sheet: Sheet, columns: Mapping[str, str]) -> str | None:
+    """What a file is, if it is plainly not a record of trials."""
+    if any(row[0] == "extraInfo" for row in sheet.rows.values()) and "_raw" in "".join(
+        sheet.header
+    ):
+        return "it is PsychoPy's summary of a loop"
+    counts = []
+    for field in ("asked", "response"):
+        specs = [columns[field]] if field in columns else [field, *FIELDS[field]]
+        if sources := [_chosen(sheet, spec) for spec in specs if _has_headers(sheet, spec)]:
+            counts.append(sum(any(s.cell(sheet, row) for s in sources) for row in sheet.rows))
+    # A session that ends within its first trial may lack a column.
+    return "it has no trials" if sum(counts) <= (len(counts) == 1) else None
+
+
+def _has_headers(sheet: Sheet, spec: str) -> bool:
+    return all(map(sheet.has, re.split("@|=", spec, maxsplit=2)[:2]))
 
 
 def _chosen(sheet: Sheet, spec: str) -> Source:

@@ -46,9 +46,9 @@ def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
 
 def _add_pairs(parser: Any, flag: str, form: str, summary: str, kind: type = str) -> None:
     def pair(text: str) -> tuple[str, Any]:
-        name, _, value = text.partition("=")
+        name, equals, value = text.partition("=")
         try:
-            if name and value:
+            if name and (value or (equals and flag == "--only")):
                 return name, kind(value)
         except ValueError:
             pass
@@ -98,7 +98,7 @@ def _add_reading(group: Any) -> None:
         "where a field is; HEADER@OTHER=VALUE reads only the rows in which OTHER is VALUE",
     )
     _add_pairs(group, "--code", "MEANING=KEY", "the key that means hint, answer, R1 or R2")
-    _add_pairs(group, "--only", "HEADER=VALUE", "keep only these rows")
+    _add_pairs(group, "--only", "HEADER=VALUE", "keep only these rows; VALUE may be empty")
     group.add_argument("--encoding", default="utf-8", help=_DEFAULT)
 
 

@@ -140,10 +140,11 @@ class Fit:
 
     @property
     def warnings(self) -> list[str]:
-        """The fits that did not converge, and what the data say nothing about."""
+        """The notes on the files, the fits that did not converge, and what is not identified."""
         evidence, estimates = self.evidence, self.estimates
         failed = evidence[~evidence["converged"]].groupby("model")["participant"]
-        found = [f"The fit of {m} did not converge for {', '.join(who)}." for m, who in failed]
+        found = list(self.table.attrs["notes"])
+        found += [f"The fit of {m} did not converge for {', '.join(who)}." for m, who in failed]
         for person in evidence.loc[evidence["choices"] == 0, "participant"].unique():
             found.append(f"{person} made no choices, so those estimates are the prior's.")
         best = estimates[estimates["model"] == self.best_model]

@@ -1,12 +1,13 @@
 """Read participant files into one checked table, with a row per trial."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import pandas as pd
 
+from lexmaze.fitting import order
 from lexmaze.fitting.columns import (
     CONDITIONS,
     Meanings,
@@ -17,8 +18,11 @@ from lexmaze.fitting.columns import (
     find_sources,
     known_headers,
     pairs,
+    why_no_trials,
 )
-from lexmaze.fitting.sheets import Cell, Sheet, key, label, read_sheet
+from lexmaze.fitting.order import Trial
+from lexmaze.fitting.rows import Cells, kept_rows, refuse_empty, refuse_repeat, trials_in
+from lexmaze.fitting.sheets import Cell, Sheet, key, read_sheet
 from lexmaze.maze import READINGS
 
 COLUMNS = (
@@ -26,14 +30,6 @@ COLUMNS = (
     *("asked", "hint", "response", "intended"),
 )
 _DEFAULTS = {"cue": "all", **CONDITIONS}
-_EVENTS = ("asked", "hint", "planned_hint", "response", "intended")
-
-Identity = tuple[str, str, float]
-"""A trial's participant, block and number."""
-Rows = Mapping[int, dict[str, Cell]]
-"""By row number, the cell of each field that has a value there."""
-Cells = dict[str, list[Cell]]
-"""What the rows of one trial hold for each field."""
 
 
 def read_trials(
@@ -56,14 +52,16 @@ def read_trials(
     codes : dict or list of pairs, optional
         The key or button that means ``hint``, ``answer``, ``R1`` or ``R2``.
     only : dict, optional
-        Keep the rows in which these columns have these values.
+        Keep the rows in which these columns have these values, which may be empty.
     encoding : str
 
     Returns
     -------
     DataFrame
-        One row per trial, sorted by participant, block and trial. ``attrs["assumed"]`` holds the
-        value used for each condition that a file does not have.
+        One row per trial, by participant and then in the order in which they were run. Blocks and
+        trials are renumbered if their own numbers would not sort that way. ``attrs["assumed"]``
+        holds the value used for each condition that a file does not have, and ``attrs["notes"]``
+        names the files that were left out, or that have no participant column.
 
     Raises
     ------
@@ -72,20 +70,58 @@ def read_trials(
     """
     chosen, meanings = dict(pairs(columns)), Meanings(codes)
     known = known_headers(chosen)
-    trials: dict[Identity, tuple[dict[str, Any], Cell]] = {}
+    paths = [files] if isinstance(files, pd.DataFrame) else find_files(files)
+    sheets = [read_sheet(path, lambda header: key(header) in known, encoding) for path in paths]
+    left_out = {sheet: why for sheet in sheets if (why := why_no_trials(sheet, chosen))}
+    if len(left_out) == len(sheets):
+        _refuse_without_trials(sheets[0], chosen)
+    sheets = [sheet for sheet in sheets if sheet not in left_out]
+
+    trials: list[Trial] = []
     assumed: dict[str, Any] = {}
-    for file in [files] if isinstance(files, pd.DataFrame) else find_files(files):
-        sheet = read_sheet(file, lambda header: key(header) in known, encoding)
+    unnamed = []
+    for sheet in sheets:
         sources = find_sources(sheet, chosen)
+        found = trials_in(sheet, sources, kept_rows(sheet, sources, _filters(sheet, sheets, only)))
+        if not any("asked" in trial.values or "response" in trial.values for trial in found):
+            left_out[sheet] = "none of its trials is kept"
+            continue
+        trials += [t._replace(values=_read_trial(sources, t, meanings)) for t in found]
         assumed |= {field: value for field, value in _DEFAULTS.items() if field not in sources}
-        for identity, cells in _trials_in(sheet, sources, _kept_rows(sheet, sources, only)).items():
-            if identity in trials:
-                _refuse_repeat(_first(cells), trials[identity][1])
-            values = _read_trial(sheet, sources, cells, meanings)
-            trials[identity] = values | dict(zip(COLUMNS, identity, strict=False)), _first(cells)
-    table = _in_order(pd.DataFrame([values for values, _ in trials.values()], columns=COLUMNS))
-    table.attrs["assumed"] = assumed
+        unnamed += [sheet.name] * ("participant" not in sources)
+    if not trials:
+        _refuse_without_trials(sheets[0], chosen)
+    table = _as_table(_in_order(trials))
+    earlier_notes = files.attrs.get("notes", []) if isinstance(files, pd.DataFrame) else []
+    table.attrs = {"assumed": assumed, "notes": [*earlier_notes, *_notes(left_out, unnamed)]}
     return table
+
+
+def _refuse_without_trials(sheet: Sheet, columns: Mapping[str, str]) -> NoReturn:
+    if not any(sheet.header):
+        raise ValueError(f"{sheet.name} is empty.")
+    find_sources(sheet, columns)
+    raise ValueError(f"{sheet.name} has no trial with a choice or a response.")
+
+
+def _filters(sheet: Sheet, sheets: Sequence[Sheet], only: Pairs | None) -> list[Screens]:
+    """A column that must be empty may be absent, if another file has it."""
+    return [
+        Screens.of(sheet, header, value)
+        for header, value in pairs(only)
+        if value or sheet.has(header) or not any(other.has(header) for other in sheets)
+    ]
+
+
+def _notes(left_out: Mapping[Sheet, str], unnamed: Sequence[str]) -> Iterable[str]:
+    for sheet, why in left_out.items():
+        yield f"{sheet.name} is left out, because {why}."
+    if unnamed:
+        where = unnamed[0] + f" and {len(unnamed) - 1} other files" * (len(unnamed) > 1)
+        yield (
+            f"No participant column was found in {where}, so each file is taken as one person. "
+            "If it holds several, name the column with --column participant=HEADER."
+        )
 
 
 def find_files(files: str | Path | Sequence[str | Path]) -> list[Path]:
@@ -102,110 +138,14 @@ def find_files(files: str | Path | Sequence[str | Path]) -> list[Path]:
     return found
 
 
-def _first(cells: Cells) -> Cell:
-    return next(cells[field][0] for field in ("trial", *_EVENTS) if field in cells)
-
-
-def _refuse_repeat(cell: Cell, earlier: Cell) -> NoReturn:
-    cell.refuse(
-        f"this participant's trial was already given at {earlier.place}. If trial numbers start "
-        "again, name the block or session with --column block=HEADER."
-    )
-
-
-def _has_event(fields: Mapping[str, Any]) -> bool:
-    return any(field in fields for field in _EVENTS)
-
-
-def _kept_rows(sheet: Sheet, sources: Mapping[str, Source], only: Pairs | None) -> Rows:
-    filters = [Screens.of(sheet, header, value) for header, value in pairs(only)]
-    return {
-        row: {f: cell for f, source in sources.items() if (cell := source.cell(sheet, row))}
-        for row in sheet.rows
-        if all(screens.hold(sheet, row) for screens in filters)
-    }
-
-
-def _trials_in(sheet: Sheet, sources: Mapping[str, Source], rows: Rows) -> dict[Identity, Cells]:
-    """Gather rows into trials. A trial may have one row, or one per screen."""
-    trials: dict[Identity, Cells] = {}
-    for identity, row in _identified(sheet, sources, rows):
-        cells = trials.setdefault(identity, {})
-        if "asked" in row and "asked" in cells:
-            _refuse_repeat(row["asked"], cells["asked"][0])
-        for field, cell in row.items():
-            cells.setdefault(field, []).append(cell)
-    if not any("asked" in cells or "response" in cells for cells in trials.values()):
-        raise ValueError(f"{sheet.name} has no trial with a choice or a response.")
-    return {identity: cells for identity, cells in trials.items() if _has_event(cells)}
-
-
-def _identified(
-    sheet: Sheet, sources: Mapping[str, Source], rows: Rows
-) -> Iterator[tuple[Identity, dict[str, Cell]]]:
-    """Each row with its trial. In a file of one participant, a row need not name them."""
-    names = {label(row["participant"].text) for row in rows.values() if "participant" in row}
-    if "participant" not in sources:
-        names = {Path(sheet.name).stem}
-    else:
-        _check_not_initials(sheet, sources["participant"], rows)
-    for number, row in _numbered(sheet, sources, rows):
-        place = next(iter(row.values())).row
-        if "participant" not in row and len(names) != 1:
-            _refuse_empty(sheet, sources["participant"], place)
-        if "block" in sources and "block" not in row and _has_event(row):
-            _refuse_empty(sheet, sources["block"], place)
-        participant = label(row["participant"].text) if "participant" in row else min(names)
-        block = label(row["block"].text) if "block" in row else "1"
-        yield (participant, block, number), row
-
-
-def _check_not_initials(sheet: Sheet, source: Source, rows: Rows) -> None:
-    """Where choices carry their participant's name, those under NA may be another person's."""
-    choices = [place for place, row in rows.items() if "asked" in row]
-    unnamed = [place for place in choices if "participant" not in rows[place]]
-    if len(choices) - len(unnamed) > 1:
-        for place in unnamed:
-            if text := sheet.rows[place][source.column]:
-                Cell(text, sheet, place, source.column).refuse(
-                    f"{text!r} means no value. If it is a participant's name, change it."
-                )
-
-
-def _numbered(
-    sheet: Sheet, sources: Mapping[str, Source], rows: Rows
-) -> Iterator[tuple[float, dict[str, Cell]]]:
-    """The rows that belong to a trial, each with that trial's number."""
-    counted: dict[str | None, int] = {}
-    choice_screens = sources["asked"].screens
-    for place, row in rows.items():
-        if "trial" in row:
-            yield row["trial"].number(), row
-        elif "trial" in sources:
-            if "asked" in row:
-                fix = " To leave out practice trials, use --only HEADER=VALUE."
-                _refuse_empty(sheet, sources["trial"], place, fix)
-        elif _has_event(row) or choice_screens:
-            who = label(row["participant"].text) if "participant" in row else None
-            starts = choice_screens is None or choice_screens.hold(sheet, place)
-            counted[who] = counted.get(who, 0) + starts
-            if counted[who] and row:
-                yield counted[who], row
-
-
-def _refuse_empty(sheet: Sheet, source: Source, row: int, fix: str = "") -> NoReturn:
-    Cell("", sheet, row, source.column).refuse(f"this trial has no value here.{fix}")
-
-
-def _read_trial(
-    sheet: Sheet, sources: Mapping[str, Source], cells: Cells, meanings: Meanings
-) -> dict[str, Any]:
+def _read_trial(sources: Mapping[str, Source], trial: Trial, meanings: Meanings) -> dict[str, Any]:
+    cells: Cells = trial.values
     first = {field: found[0] for field, found in cells.items()}
     labels = _spellings(first)
     values: dict[str, Any] = dict(_DEFAULTS)
     for field in values:
         if field in sources and field not in cells:
-            _refuse_empty(sheet, sources[field], _first(cells).row)
+            refuse_empty(trial.cell.sheet, sources[field], trial.cell.row)
     for field, (cell, *others) in cells.items():
         values[field] = meanings.read(field, cell, labels)
         for other in others:
@@ -254,29 +194,37 @@ def _intended(values: Mapping[str, Any], cells: Mapping[str, Cell]) -> str | Non
     return intended
 
 
-def _natural(name: str) -> tuple[Any, ...]:
-    """Sorts p2 before p10."""
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+def _in_order(trials: Sequence[Trial]) -> list[Trial]:
+    """By participant, and then as they were run."""
+    people = _grouped(trials, "participant")
+    ordered = []
+    for name in sorted(people, key=order.natural):
+        sessions, by_session = order.session_order(people[name]), _grouped(people[name], "session")
+        as_run = []
+        # Sessions in an unknown order can still be told apart by their block and trial numbers.
+        for own in [by_session[session] for session in sessions] if sessions else [people[name]]:
+            own = order.sorted_by_number(own)
+            for earlier, trial in itertools.pairwise(own):
+                if (earlier.block, earlier.number) == (trial.block, trial.number):
+                    refuse_repeat(trial.cell, earlier.cell)
+            as_run += own
+        ordered += order.numbered_in_order(as_run)
+    return ordered
 
 
-def _ranks(names: Iterable[str]) -> dict[str, int]:
-    return {name: rank for rank, name in enumerate(sorted(set(names), key=_natural))}
+def _grouped(trials: Iterable[Trial], field: str) -> dict[Any, list[Trial]]:
+    groups: dict[Any, list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault(getattr(trial, field), []).append(trial)
+    return groups
 
 
-def _in_order(table: pd.DataFrame) -> pd.DataFrame:
-    """A participant's blocks go by number, or if any has a name, in the order of the rows."""
-    numbers = table["block"].where(table["block"].str.fullmatch(r"[0-9]+")).astype(float)
-    numbered = numbers.notna().groupby(table["participant"]).transform("all")
-    as_run = table.groupby(["participant", "block"], sort=False).ngroup()
-    order = pd.DataFrame(
-        {
-            "participant": table["participant"].map(_ranks(table["participant"])),
-            "block": numbers.where(numbered, as_run),
-            "trial": table["trial"],
-        }
-    )
-    table = table.loc[order.sort_values(list(order)).index].reset_index(drop=True)
+def _as_table(trials: Sequence[Trial]) -> pd.DataFrame:
+    rows = [
+        t.values | {"participant": t.participant, "block": t.block, "trial": t.number}
+        for t in trials
+    ]
+    table = pd.DataFrame(rows, columns=COLUMNS)
     whole = (table["trial"] % 1 == 0).all()
     text = dict.fromkeys(("word", "hint", "response", "intended"), "string")
     return table.astype(text | {"asked": "Int64", "trial": int if whole else float})

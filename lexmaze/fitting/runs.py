@@ -15,24 +15,45 @@ from lexmaze.fitting.plots import plot_hint_rates, plot_recovery
 from lexmaze.fitting.recovery import recover
 from lexmaze.fitting.sheets import write_sheet
 from lexmaze.fitting.simulation import simulate
-from lexmaze.output import check_output, staged
+from lexmaze.output import Outputs, check_output, csv_with, staged
 
 DPI = 120
 FIT_TABLES = ("estimates", "evidence", "comparison", "regressors")
 RECOVERY_TABLES = ("parameters", "models", "studies", "estimates")
+_ESTIMATES = "participant model parameter estimate lower upper width_kept converged"
+SIMULATED = csv_with("participant trial * true_validity true_model*")
+FIT_OUTPUTS: Outputs = {
+    "estimates.csv": csv_with(_ESTIMATES),
+    "evidence.csv": csv_with("participant model choices log_likelihood log_evidence bic converged"),
+    "comparison.csv": csv_with("model log_likelihood log_evidence bic log_bayes_factor best_for"),
+    "regressors.csv": csv_with("participant block trial * model p_hint * feedback_information_gap"),
+    "hint-rates.png": None,
+}
+HIERARCHICAL_OUTPUTS: Outputs = {
+    "hierarchical.csv": csv_with("participant parameter estimate lower upper r_hat ess"),
+    "hierarchical.nc": None,
+}
+RECOVERY_OUTPUTS: Outputs = {
+    "recovery-parameters.csv": csv_with("model parameter r r_natural coverage verdict"),
+    "recovery-models.csv": csv_with("model picked_* power"),
+    "recovery-studies.csv": csv_with("model study seed picked margin not_converged"),
+    "recovery-estimates.csv": csv_with(f"{_ESTIMATES} true study"),
+    "recovery.png": None,
+}
 
 
 def run_simulate(options: Namespace) -> None:
-    check_output(options.out.parent, [options.out.name], [options.design])
+    outputs = {options.out.name: SIMULATED}
+    check_output(options.out.parent, outputs, [options.design])
     table = simulate(model=options.model, **_experiment(options), **_settings(options))
-    with staged(options.out.parent) as folder:
+    with staged(options.out.parent, outputs) as folder:
         write_sheet(table, folder / options.out.name)
     print(f"Wrote {len(table):,} simulated trials to {options.out}.")
 
 
 def run_fit(options: Namespace) -> None:
-    names = [f"{name}.csv" for name in (*FIT_TABLES, "hierarchical")]
-    check_output(options.out, names, find_files(options.files))
+    outputs = {**FIT_OUTPUTS, **(HIERARCHICAL_OUTPUTS if options.hierarchical else {})}
+    check_output(options.out, outputs, find_files(options.files))
     if any(path.resolve() == options.out.resolve() for path in options.files):
         raise ValueError(f"{options.out} holds the participant files. Choose another --out.")
     table = read_trials(
@@ -48,7 +69,7 @@ def run_fit(options: Namespace) -> None:
     result = fit(table, models=options.models, **_settings(options))
     _show(result.comparison)
     _warn(result.warnings)
-    with staged(options.out) as folder:
+    with staged(options.out, outputs) as folder:
         for name in FIT_TABLES:
             write_sheet(getattr(result, name), folder / f"{name}.csv")
         plot_hint_rates(result).savefig(folder / "hint-rates.png", dpi=DPI)
@@ -70,9 +91,8 @@ def _sample(result: Fit, options: Namespace, folder: Path) -> None:
 
 
 def run_recover(options: Namespace) -> None:
-    names = {name: f"recovery-{name}.csv" for name in RECOVERY_TABLES}
     if options.out:
-        check_output(options.out, names.values(), [options.design])
+        check_output(options.out, RECOVERY_OUTPUTS, [options.design])
     result = recover(
         studies=options.studies, models=options.models, **_experiment(options), **_settings(options)
     )
@@ -85,9 +105,9 @@ def run_recover(options: Namespace) -> None:
         _show(result.models)
     _warn(result.warnings)
     if options.out:
-        with staged(options.out) as folder:
-            for name, file in names.items():
-                write_sheet(getattr(result, name), folder / file)
+        with staged(options.out, RECOVERY_OUTPUTS) as folder:
+            for name in RECOVERY_TABLES:
+                write_sheet(getattr(result, name), folder / f"recovery-{name}.csv")
             plot_recovery(result).savefig(folder / "recovery.png", dpi=DPI)
 
 

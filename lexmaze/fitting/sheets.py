@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import itertools
 import math
 import re
 import unicodedata
@@ -13,6 +14,8 @@ from typing import NoReturn
 
 import pandas as pd
 
+from lexmaze.fitting.quoting import split_rows
+
 MISSING = frozenset({"", "None", "null", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL"})
 MAX_FILE_BYTES = 500_000_000
 MAX_LINES = 2_500_000
@@ -21,6 +24,8 @@ _HEADER_WITHIN = 30
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069\ufeff]")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+")
+_ONE_KEY = re.compile(r"""\[(?:u?(['"])(?P<key>[^'"]*)\1|(?P<number>\d+))?\]""")
+"""A list of at most one key, as experiment programs save presses: ['h']."""
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -85,7 +90,12 @@ class Sheet:
 
     def cell(self, row: int, column: int) -> Cell | None:
         text = self.rows[row][column]
+        if text.startswith("[") and (listed := _ONE_KEY.fullmatch(text)):
+            text = listed["key"] or listed["number"] or ""
         return None if text in MISSING else Cell(text, self, row, column)
+
+    def has(self, name: str) -> bool:
+        return key(name) in map(key, self.header)
 
     def find(self, names: Collection[str]) -> int | None:
         """The one column that has any of these names."""
@@ -119,14 +129,17 @@ def read_sheet(
         name, text = str(source), _read_text(Path(source), encoding)
     if (lines := text.count("\n")) > MAX_LINES:
         raise ValueError(f"{name} has {lines:,} lines, past the limit of {MAX_LINES:,}. Split it.")
-    rows = _split(name, text, _delimiter(text, is_known))
-    if not any(map(any, rows)):
-        raise ValueError(f"{name} is empty.")
-    top = max(
-        range(min(len(rows), _HEADER_WITHIN)),
-        key=lambda place: (sum(map(is_known, rows[place])), any(rows[place])),
-    )
-    return Sheet(name, rows[top], _rows_under(name, rows, top))
+    delimiter = _delimiter(text, is_known)
+    usual_limit = csv.field_size_limit(MAX_FILE_BYTES)  # jsPsych keeps whole recordings in a cell.
+    try:
+        early = itertools.islice(csv.reader(io.StringIO(text), delimiter=delimiter), _HEADER_WITHIN)
+        head = [list(map(clean, row)) for row in early] or [[]]
+        header = max(head, key=lambda row: (sum(map(is_known, row)), any(row)))
+        rows = [list(map(clean, row)) for row in split_rows(name, text, delimiter, len(header))]
+    finally:
+        csv.field_size_limit(usual_limit)
+    top = rows.index(header) if header in rows else 0
+    return Sheet(name, rows[top], _rows_under(name, rows, top)) if rows else Sheet(name, [], {})
 
 
 def _delimiter(text: str, is_known: Callable[[str], bool]) -> str:
@@ -137,17 +150,6 @@ def _delimiter(text: str, is_known: Callable[[str], bool]) -> str:
         return max((sum(map(is_known, line.split(delimiter))) for line in head), default=0)
 
     return max(_DELIMITERS, key=most_known)
-
-
-def _split(name: str, text: str, delimiter: str) -> list[list[str]]:
-    lines = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
-    usual_limit = csv.field_size_limit(MAX_FILE_BYTES)  # jsPsych keeps whole recordings in a cell.
-    try:
-        return [[clean(cell) for cell in line] for line in lines]
-    except csv.Error as error:
-        raise ValueError(f"{name}, line {lines.line_num}: this is not CSV ({error}).") from None
-    finally:
-        csv.field_size_limit(usual_limit)
 
 
 def _read_text(path: Path, encoding: str) -> str:

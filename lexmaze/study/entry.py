@@ -19,9 +19,9 @@ class Study(Results):
 
     def save(self, folder: str | Path) -> None:
         """Write the tables, figures, settings and report. A failure leaves `folder` as it was."""
-        from lexmaze.study.files import write_files
+        from lexmaze.study.files import OUTPUTS, write_files
 
-        with staged(folder) as staging:
+        with staged(folder, OUTPUTS) as staging:
             write_files(self, staging)
 
 
@@ -72,9 +72,9 @@ def reproduce(
     leaves earlier results whole.
     """
     settings = dataclasses.replace(settings or Settings(), **changes)
-    from lexmaze.study.files import write_files
+    from lexmaze.study.files import OUTPUTS, write_files
 
-    with staged(out) as staging:
+    with staged(out, OUTPUTS) as staging:
         study = run_study(settings, progress=progress)
         _say("Tables, figures and report", progress)
         write_files(study, staging)

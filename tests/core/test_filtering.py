@@ -6,7 +6,7 @@ from oracle import Oracle, random_table, random_tables
 from scipy.special import rel_entr
 
 import efevi
-from efevi.inference import filtering
+from efevi.probability import joint
 
 STILL = np.eye(2)[..., None]
 
@@ -49,10 +49,10 @@ def test_a_sensor_of_agreement_then_one_bit_fixes_the_other():
     assert belief.exact
 
 
-def test_past_the_size_limit_beliefs_are_marginals_and_say_so(monkeypatch):
-    monkeypatch.setattr(filtering, "MAX_JOINT_STATES", 3)
+def test_past_the_size_limit_marginals_must_be_asked_for(monkeypatch):
+    monkeypatch.setattr(joint, "MAX_JOINT_STATES", 3)
     model = efevi.Model([two_bits().A[0]], [STILL, STILL], D=[[0.8, 0.2], [0.6, 0.4]])
-    belief = efevi.update(model, None, [0])
+    belief = efevi.update(model, None, [0], factorised=True)
     assert not belief.exact
     assert not efevi.plan(model, belief, horizon=1).exact
     assert belief.marginals[0].tolist() == pytest.approx([0.48 / 0.56, 0.08 / 0.56])

@@ -143,7 +143,7 @@ def test_the_references_agree_with_enumeration():
     truth = Oracle(model).enumerate(7, 0.5, epistemic=0.7, discount=0.9)
     problem = FlatProblem(Case(model, 7, 0.5, 0.7, 0.9))
     assert problem.efe(truth.policy) == pytest.approx(truth.efe, abs=1e-5)
-    assert problem.efe(references.best_sequence(problem)) == pytest.approx(-truth.scores.max())
+    assert references.best_sequence(problem) == list(truth.policy)
     estimate = references.first_action_probs(problem, particles=200)
     np.testing.assert_allclose(estimate, truth.action_probs, atol=0.01)
 

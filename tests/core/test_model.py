@@ -181,8 +181,8 @@ def test_functions_give_every_reachable_state():
         return {min(state + 1, 3): 0.75, 0: 0.25} if action == "up" else state
 
     model = efevi.from_functions(1, ["wait", "up"], step, lambda state: state == 3, reward=float)
-    assert model.factors[0].labels == ("1", "2", "0", "3")
-    assert dense(model.B[0])[:, 1, 1].tolist() == [0, 0, 0.25, 0.75]
+    assert model.factors[0].labels == ("0", "1", "2", "3")
+    assert dense(model.B[0])[:, 2, 1].tolist() == [0.25, 0, 0, 0.75]
     plan = efevi.plan(model, horizon=3)
     np.testing.assert_allclose(
         plan.action_probs, Oracle(model).enumerate(3).action_probs, atol=1e-6

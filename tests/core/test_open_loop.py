@@ -8,7 +8,7 @@ from oracle import Oracle, random_table, random_tables
 
 import efevi
 from comparisons.models import slippery_grid
-from efevi.planners import lattice, problem
+from efevi.planners import lattice
 from lexmaze import lexical_model
 
 NARROW = efevi.OpenLoop(width=8)
@@ -141,11 +141,6 @@ def test_factors_set_by_one_coin_are_predicted_jointly():
     assert efevi.plan(model, horizon=1, factorised=True).efe == pytest.approx(-0.5 - np.log(2))
 
 
-def test_past_the_joint_limit_the_plan_is_not_exact(monkeypatch):
-    monkeypatch.setattr(problem, "MAX_JOINT_STATES", 4)
-    assert not efevi.plan(efevi.Model(**random_tables(0, coupled=True)), horizon=1).exact
-
-
 def test_a_correlated_belief_is_planned_from_its_joint():
     model = efevi.Model(**random_tables(2, zeros=0))
     belief = efevi.update(model, None, [1, None])
@@ -200,7 +195,7 @@ def test_steps_left_and_time_equal_a_shorter_later_plan(planner):
         assert plan.efe == pytest.approx(truth.efe, abs=1e-4)
 
 
-def test_relabelling_states_changes_nothing():
+def test_relabelling_states_moves_a_merged_plan_only_within_its_error():
     tables, order = random_tables(4), np.array([2, 0, 3, 1])
     moved = tables | {
         "A": [a[:, order] for a in tables["A"]],
@@ -210,8 +205,9 @@ def test_relabelling_states_changes_nothing():
     first, second = (
         efevi.plan(efevi.Model(**t), horizon=6, planner=NARROW) for t in (tables, moved)
     )
-    np.testing.assert_allclose(first.action_probs, second.action_probs, atol=1e-5)
-    assert first.policy.tolist() == second.policy.tolist()
+    assert first.method == "merged lattice"
+    np.testing.assert_allclose(first.action_probs, second.action_probs, atol=1e-3)
+    assert first.efe == pytest.approx(second.efe, rel=1e-3)
 
 
 @pytest.mark.parametrize("planner", [None, efevi.VMP(), NARROW])

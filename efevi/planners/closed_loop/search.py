@@ -177,5 +177,7 @@ def _child(
         visits[1],
         jnp.int32(0)
         if scores is None
-        else lattice.best_column(posterior @ space.at(scores, belief)),
+        else lattice.best_column(
+            jnp.matmul(posterior, space.at(scores, belief), precision="highest")
+        ),
     )

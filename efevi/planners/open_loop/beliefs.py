@@ -31,7 +31,7 @@ class Beliefs:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.schedule = problem, problem.schedule
-        groups, self.keeps_correlations = problem.groups(list(self.schedule.transitions))
+        groups = problem.groups(list(self.schedule.transitions))
         self.moving = [group for group in groups if set(group) & set(self.schedule.steered)]
         self.still = [group for group in groups if group not in self.moving]
 

@@ -172,7 +172,7 @@ class Guides:
         """Every step's terms, averaged over the context."""
         problem, schedule = self.problem, self.problem.schedule
         tables = JointTables(schedule, self.axes)
-        context = problem.timeline(problem.groups(schedule.context)[0])
+        context = problem.timeline(problem.groups(schedule.context))
         correlated = set(joint.union(self.columns.beliefs.moving)) - set(self.axes)
 
         def is_sure(term: Term) -> bool:

@@ -77,7 +77,7 @@ class OpenLoop(Planner):
             f"OpenLoop of width {self.width:,} on beliefs of {beliefs.size:,} numbers, with "
             f"{problem.num_actions:,} actions at horizon {problem.horizon:,},",
             held * (3 * beliefs.size + 2 * beliefs.largest_local) + other_numbers,
-            "Lower the width or the horizon, or raise memory_limit.",
+            "Lower the width or the horizon, pass factorised=True, or raise memory_limit.",
         )
 
 

@@ -120,7 +120,7 @@ def solve(problem: Problem, width: int) -> tuple[Searched, Report]:
     arcs, found, merged, may_miss_a_ban = outcome
     report = Report(
         jnp.where(merged > 0, Method.MERGED_LATTICE, Method.LATTICE),
-        columns.beliefs.keeps_correlations & (merged == 0) & ~may_miss_a_ban,
+        (merged == 0) & ~may_miss_a_ban,
         merged,
         needs_search=None if problem.options.may_search else ~fits,
     )

@@ -31,7 +31,7 @@ def solve(beliefs: Beliefs, branch_depth: int) -> tuple[Trellis, Report]:
     else:
         trunks = list(_paths(problem.num_actions, problem.horizon - branch_depth)[0])
         prefixes, may_miss_a_ban = lax.map(partial(_score_branch, beliefs, root, context), trunks)
-    report = Report(Method.TREE, beliefs.keeps_correlations & ~may_miss_a_ban.any())
+    report = Report(Method.TREE, ~may_miss_a_ban.any())
     return Trellis(problem, (jax.tree.map(jnp.ravel, prefixes), None)), report
 
 

@@ -84,8 +84,7 @@ class VMP(Planner):
             "Lower the horizon or the iterations, use efevi.Sparse tables, or raise memory_limit.",
         )
         iterated = [term for term in schedule.terms if term.node.epistemic and is_state_form]
-        groups, keeps_correlations = problem.groups(schedule.context)
-        context = problem.timeline(groups)
+        context = problem.timeline(problem.groups(schedule.context))
         chain = Chain.of(problem, [t for t in schedule.terms if t not in iterated], context)
         if problem.horizon > LONG_HORIZON:
             chain = _without_unreachable_states(chain)
@@ -102,7 +101,7 @@ class VMP(Planner):
                 tolerance=self.tolerance,
                 damping=None if adapts else self.damping or 0.0,
             )
-        exact = keeps_correlations & ~problem.underflow.may_miss_a_ban(context)
+        exact = ~problem.underflow.may_miss_a_ban(context)
         if problem.options.hints.is_path_certain:
             return _as_trellis(chain), Report(Method.STATE_SWEEP, exact)
         return chain, Report(Method.STATE_SWEEP, exact & chain.is_certain)

@@ -222,7 +222,7 @@ def _mean_policy(
         blind = logs.softmax(logs.expect(jnp.exp(before)[:, None], value, 0))
         policy = jnp.where(t == 0, blind, logs.softmax(value, 1))
         after = chain.forward(before, StateScores(logs.log(policy), jnp.zeros_like(before)))
-        return after, jnp.exp(before) @ policy
+        return after, jnp.matmul(jnp.exp(before), policy, precision="highest")
 
     return lax.scan(one_step, logs.log(chain.start), (chain.problem.times, values))[1]
 
