@@ -77,7 +77,9 @@ def _from_pandas(title: str, table: Any, known: KnownLabels) -> Labelled:
         if not index.is_unique:
             repeated = index[index.duplicated()][0]
             raise ValueError(f"{title} lists {repeated!r} twice. Give each label once.")
-        is_one_axis = index.nlevels == 1 or any(index[0] in list(labels) for labels in known if labels is not None)
+        is_one_axis = index.nlevels == 1 or any(
+            index[0] in list(labels) for labels in known if labels is not None
+        )
         levels = [index] if is_one_axis else list(map(index.get_level_values, range(index.nlevels)))
         codes, labels = zip(
             *(level.factorize(use_na_sentinel=False) for level in levels), strict=True

@@ -200,7 +200,9 @@ class _Rule:
             if result is None and may_be_missing:
                 return
             if not is_pandas(result):
-                check_type("It", result, Hashable | Mapping, "a label or a dictionary by label")
+                check_type(
+                    "It", result, Hashable | Mapping, "a label or a dictionary of probabilities"
+                )
             for label, chance in chances_of(result).items():
                 if output.labels and isinstance(label, bool | np.bool_):
                     raise TypeError(f"{label} is not one of the labels {listing(output.labels)}.")

@@ -109,7 +109,10 @@ CELLS = list("abc")
         {name: scipy.sparse.coo_array(matrix) for name, matrix in REVERSED.items()},
         REVERSED,
         {1: MOVES["slip"], 0: MOVES["stay"]},
-        {name: pd.DataFrame(m, CELLS, CELLS).sample(3, random_state=ord(name[1])) for name, m in REVERSED.items()},
+        {
+            name: pd.DataFrame(m, CELLS, CELLS).sample(3, random_state=ord(name[1]))
+            for name, m in REVERSED.items()
+        },
         BCOO.fromdense(DENSE, nse=12),
         Distribution({"x": CELLS}, {"x": CELLS, "u": list(REVERSED)}, DENSE[..., ::-1]),
     ],
