@@ -29,6 +29,12 @@ TASKS: dict[str, tuple[Any, dict[str, Any]]] = {
         tasks.wumpus,
         {"--death-cost": {"type": float, "default": 1.0, "help": "gold pays 1 (default 1)"}},
     ),
+    "reactivity-maze": (tasks.reactivity_maze, {}),
+    "search": (
+        tasks.search,
+        {"--doors": {"type": int, "default": 0, "help": "gaps that may be shut, up to 8"}},
+    ),
+    "rocksample": (tasks.rocksample, {}),
 }
 PICTURES = {
     "gif": "animate the first episode",
@@ -50,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         task.add_argument(
             "--planner", choices=PLANNERS, help="by default, the one that suits the task"
         )
-        task.add_argument("--horizon", type=int, help="the most steps in an episode")
+        task.add_argument("--horizon", type=int, help="how many steps a plan looks ahead")
         task.add_argument("--episodes", type=int, default=1)
         task.add_argument("--seed", type=int, default=0)
         task.add_argument("--gamma", type=float, help="precision")

@@ -12,7 +12,7 @@ from efevi.planners.open_loop.planner import OpenLoop
 from efevi.planners.vmp.planner import VMP
 from efevi.tasks.task import Task
 
-PLANNERS = ("vmp", "kl", "open-loop", "closed-loop")
+PLANNERS = ("vmp", "kl", "open-loop", "closed-loop", "default")
 
 
 class Preset(NamedTuple):
@@ -23,13 +23,18 @@ class Preset(NamedTuple):
     width: int = DEFAULT_WIDTH
     rounds: int = ClosedLoop.rounds
     follows_contingent_plan: bool = False
+    horizon: int | None = None
+    """If there is one, an episode has the task's steps whatever the horizon."""
 
 
 PRESETS = {
     "tmaze": Preset("vmp"),
     "stochastic-maze": Preset("vmp", vmp_chooses="marginal"),
     "doorkey": Preset("closed-loop", gamma=100.0, discount=0.95, width=16, rounds=1),
-    "wumpus": Preset("closed-loop", gamma=100.0, follows_contingent_plan=True),
+    "wumpus": Preset("closed-loop", gamma=100.0, width=512, follows_contingent_plan=True),
+    "reactivity-maze": Preset("default", horizon=5),
+    "search": Preset("default", horizon=15),
+    "rocksample": Preset("closed-loop", gamma=100.0, discount=0.95, follows_contingent_plan=True),
 }
 
 
@@ -43,26 +48,32 @@ def run_task(
     width: int | None = None,
     **settings: Any,
 ) -> Iterator[Episode]:
-    """Play a task as `efevi run` does, with a horizon that counts down.
+    """Play a task as `efevi run` does.
 
     Parameters
     ----------
-    planner : "vmp", "kl", "open-loop" or "closed-loop", optional
+    planner : "vmp", "kl", "open-loop", "closed-loop" or "default", optional
         By default, the one that suits the task. ``kl`` is `VMP` without its epistemic terms.
         `ClosedLoop` runs without them too, since it values information by what it can do with it.
+        ``default`` is an `Agent` that names no planner.
     horizon : int, optional
-        The most steps in an episode. By default the task's own.
+        How far a plan looks ahead. It is also the most steps in an episode, except in the
+        Reactivity Maze and the search, which have steps of their own.
     width : int, optional
         For the lattice planners.
     **settings
         Fields of `Agent`, such as `gamma` and `epistemic`.
     """
     preset = PRESETS.get(task.name, Preset("closed-loop"))
-    name, width = planner or preset.planner, preset.width if width is None else width
+    name = planner or preset.planner
+    if name == "default" and width is not None:
+        raise ValueError("A width needs a planner that has one: open-loop or closed-loop.")
+    width = preset.width if width is None else width
     check_option("planner", name, PLANNERS)
     planners = {
         "open-loop": OpenLoop(width),
         "closed-loop": ClosedLoop(width, rounds=preset.rounds),
+        "default": None,
     }
     defaults: dict[str, Any] = {
         "planner": planners.get(name, VMP()),
@@ -70,8 +81,9 @@ def run_task(
         "discount": preset.discount,
         "epistemic": 0.0 if name in ("kl", "closed-loop") else 1.0,
         "choose": "best" if name in planners else preset.vmp_chooses,
-        "countdown": True,
+        **({"steps": task.steps} if preset.horizon else {"countdown": True}),
     }
-    agent = Agent(task.model, task.steps if horizon is None else horizon, **(defaults | settings))
+    horizon = (preset.horizon or task.steps) if horizon is None else horizon
+    agent = Agent(task.model, horizon, **(defaults | settings))
     replan = not (name == "closed-loop" and preset.follows_contingent_plan)
     return run_episodes(agent, task.environment, episodes=episodes, seed=seed, replan=replan)

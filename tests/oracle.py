@@ -125,9 +125,16 @@ class Oracle:
         return Enumeration(self, horizon, gamma, settings)
 
     def action_values(
-        self, horizon, joint=None, epistemic=0.0, discount=1.0, softmax_gamma=None, t=0
+        self,
+        horizon,
+        joint=None,
+        epistemic=0.0,
+        discount=1.0,
+        softmax_gamma=None,
+        t=0,
+        prior_weight=0,
     ):
-        """Expectimax over joint outcomes."""
+        """Expectimax over joint outcomes. `prior_weight` is 1/γ to count the prior's costs."""
         joint = self.D if joint is None else joint
         values = np.zeros(len(self.B))
         for action, moves in enumerate(self.B):
@@ -138,6 +145,11 @@ class Oracle:
                 if self.log_prior[action] > -np.inf
                 else -np.inf
             )
+            value += (
+                (self.log_prior[action] - self.log_prior.max()) * prior_weight
+                if prior_weight
+                else 0
+            )
             value += epistemic * (entr(chances).sum() - entr(emissions).sum(0) @ after)
             if self.goal is not None and t == horizon - 1:
                 value += self.goal @ after
@@ -145,7 +157,7 @@ class Oracle:
             for outcome in np.flatnonzero(chances) if t + 1 < horizon and value > -np.inf else ():
                 posterior = emissions[outcome] * after / chances[outcome]
                 later = self.action_values(
-                    horizon, posterior, epistemic, discount, softmax_gamma, t + 1
+                    horizon, posterior, epistemic, discount, softmax_gamma, t + 1, prior_weight
                 )
                 if softmax_gamma is None or later.max() == -np.inf:
                     values[action] += chances[outcome] * later.max()

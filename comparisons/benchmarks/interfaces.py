@@ -33,7 +33,7 @@ def _building(name: str, model: efevi.Model) -> Timing:
 
 def _filtering(name: str, model: efevi.Model, in_pymdp: bool = True) -> Timing:
     world, key = efevi.Simulator(model), jax.random.key(0)
-    belief = efevi.Agent(model, horizon=1).reset().belief
+    belief = efevi.Agent(model, 1, planner=efevi.OpenLoop()).reset().belief
     seen = world.step(key, world.reset(key).state, 0).observation.tolist()
 
     def theirs() -> Callable[[], Any]:
@@ -54,11 +54,17 @@ def _method(model: efevi.Model, horizon: int) -> str:
     return efevi.plan(model, horizon=horizon).method
 
 
+def _planner(model: efevi.Model) -> efevi.Planner:
+    """The one that gives pymdp's answer. An agent's default may answer another question."""
+    return efevi.plan(model, horizon=1).planner
+
+
 def _stepping(name: str, model: efevi.Model, horizon: int) -> Timing:
     seen = efevi.Simulator(model).reset(jax.random.key(0)).observation.tolist()
+    planner = _planner(model)
 
     def ours() -> Callable[[], Any]:
-        agent = efevi.Agent(model, horizon, gamma=4.0)
+        agent = efevi.Agent(model, horizon, gamma=4.0, planner=planner)
         state = agent.reset()
         return lambda: agent.step(state, seen)[1].action
 
@@ -77,8 +83,13 @@ def _stepping(name: str, model: efevi.Model, horizon: int) -> Timing:
 
 
 def _rolling(name: str, model: efevi.Model, horizon: int, agents: int, steps: int = 10) -> Timing:
+    planner = _planner(model)
+
     def ours() -> Callable[[], Any]:
-        agent, world = efevi.Agent(model, horizon, gamma=4.0), efevi.Simulator(model)
+        agent, world = (
+            efevi.Agent(model, horizon, gamma=4.0, planner=planner),
+            efevi.Simulator(model),
+        )
         return lambda: efevi.rollout(agent, world, steps=steps, agents=agents).trials.action
 
     def theirs() -> Callable[[], Any]:

@@ -1,16 +1,18 @@
 """An agent as pure functions of its state: filter, plan, choose, learn."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import itemgetter
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from efevi.agents.default import planner_for
 from efevi.compilation import compiled
 from efevi.errors import Status, check_number, check_option, check_type, whole_number
 from efevi.graph.nodes import Node
@@ -28,14 +30,19 @@ from efevi.model.events import (
 )
 from efevi.model.labels import by_name
 from efevi.model.model import Model
+from efevi.planners.blocks.finding import blocks_from
+from efevi.planners.blocks.record import Blocks
 from efevi.planners.hints import Hints
 from efevi.planners.plan import Settings, make_plan, names_variables, read_names, read_nodes
-from efevi.planners.planner import Planner, check_planner
+from efevi.planners.planner import Planner, check_planner, uses_blocks
 from efevi.planners.result import Plan
 from efevi.planners.ties import Ties, check_ties
 from efevi.planners.weights import Weights, read_weights
 from efevi.probability import logs
 from efevi.pytree import Record, Result, anywhere_in_batch, is_traced, static
+
+LATE = 1 / 3
+"""An agent gives up a deadline of its own that leaves less than this share of its goal's chance."""
 
 
 class AgentState(Record):
@@ -78,8 +85,12 @@ class Agent(Record):
     Parameters
     ----------
     model : Model
-    horizon, gamma, epistemic, discount, planner, novelty, nodes, without, factorised, ties
+    horizon, gamma, epistemic, discount, novelty, nodes, without, factorised, ties
         As for `plan`.
+    planner : VMP, OpenLoop or ClosedLoop, optional
+        By default `VMP` if the controlled factors move with certainty from a known start. Otherwise
+        a `ClosedLoop` that puts the goal first, or `OpenLoop` if that would not fit in memory. The
+        attribute then holds the one chosen.
     choose : "best" or "marginal"
         Choose a whole sequence and take its first action, or choose from q(u₁). These are pymdp's
         ``sampling_mode="full"`` and ``"marginal"``.
@@ -90,8 +101,8 @@ class Agent(Record):
     countdown : bool, optional
         True plans only to the end of a trial of `horizon` steps, and False lets the horizon recede.
         By default it recedes, unless the model has a goal. That agent counts down from `horizon`,
-        and starts anew if the trial goes on. While the goal is out of reach in the steps left, it
-        looks a whole horizon ahead.
+        and starts anew if the trial goes on. While the goal is out of reach in the steps left, or
+        three times as likely with more, it looks a whole horizon ahead.
     learning : Learning, optional
     steps : int, optional
         The length of a trial, in place of `countdown`. Each plan then has `horizon` steps or
@@ -117,6 +128,9 @@ class Agent(Record):
     ties: Ties = static(default="soonest")
     hints: Hints | None = static(default=None, repr=False)
     """What holds at every step of a rollout, found before tracing hides it."""
+    blocks: Blocks | None = dataclasses.field(default=None, repr=False)
+    """The same for the model's blocks."""
+    has_default_planner: bool = static(default=False, repr=False)
 
     def __post_init__(self) -> None:
         check_type("model", self.model, Model, "an efevi.Model")
@@ -140,6 +154,24 @@ class Agent(Record):
             if not self.learning.masks(self.model, "ABD"):
                 raise ValueError("learning needs Dirichlet counts. Give the model pA, pB or pD.")
             self.learning.check_counts(self.model)
+        if self.planner is None:
+            chosen = planner_for(self.model, self.horizon)
+            self.__dict__.update(planner=chosen, has_default_planner=True)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed. A default planner is chosen anew for a new model."""
+        if "planner" in changes:
+            changes["has_default_planner"] = False
+        elif self.has_default_planner and {"model", "horizon"} & changes.keys():
+            is_hidden = is_traced(changes.get("model", self.model))
+            changes["planner"] = self.planner if is_hidden else None
+        return super().replace(**changes)
+
+    @property
+    def planner_to_ask(self) -> Planner | None:
+        """None where `plan` would choose alike, as it also sees if the belief is certain."""
+        is_open_loop = self.planner is not None and not self.planner.is_contingent
+        return None if self.has_default_planner and is_open_loop else self.planner
 
     def weights(self) -> Weights:
         """The weights of the agent's objective, checked."""
@@ -251,19 +283,35 @@ class Agent(Record):
 
         steps_left = self.horizon - state.time % self.horizon
         made = self._plan(state, steps_left)
-        is_late = (made.status == Status.NO_PLAN) & (steps_left < self.horizon)
-        if not is_traced(is_late):
-            return self._plan(state, self.horizon) if is_late else made
-        anew = partial(self._plan, state, jnp.where(is_late, self.horizon, steps_left))
-        return lax.cond(anywhere_in_batch(is_late), anew, lambda: made)
+        chance = (made.status != Status.NO_PLAN) * made.goal_chance
+        may_be_late = (chance < LATE) & (steps_left < self.horizon)
+
+        def unless_late() -> Plan:
+            anew = self._plan(state, self.horizon + 0 * steps_left)
+            is_late = may_be_late & (chance <= LATE * anew.goal_chance)
+            if not is_traced(is_late):
+                return anew if is_late else made
+            return jax.tree.map(partial(_either, is_late), anew, made)
+
+        if not is_traced(may_be_late):
+            return unless_late() if may_be_late else made
+        return lax.cond(anywhere_in_batch(may_be_late), unless_late, lambda: made)
 
     def _plan(self, state: AgentState, steps_left: Any) -> Plan:
         model, belief = state.model, read_belief(state.model, state.belief)
         settings = Settings(
-            self.horizon, self.planner, self.without, self.factorised, self.ties, hints=self.hints
+            self.horizon,
+            self.planner_to_ask,
+            self.without,
+            self.factorised,
+            self.ties,
+            hints=self.hints,
         )
+        blocks = self.blocks
+        if self.hints is None and is_traced((model.A, model.B)) and uses_blocks(self.planner):
+            blocks = blocks_from(self.model, None)
         return make_plan(
-            model, belief, self.weights(), self.nodes, settings, steps_left, state.time
+            model, belief, self.weights(), self.nodes, settings, steps_left, state.time, blocks
         )
 
     def _sharpened(self, state: AgentState) -> Plan:
@@ -288,6 +336,11 @@ class Agent(Record):
         if not is_traced((model, seen, actions)):
             _check_trial(model, seen, actions)
         return learn_trial(model, seen, actions, self.learning, first_counts(self.model.history))
+
+
+def _either(flag: Array, first: Array, second: Array) -> Array:
+    """What both plans share, such as the model, stays one array in a batch."""
+    return first if first is second else jnp.where(flag, first, second)
 
 
 def _check_trial(model: Model, seen: Observation, actions: Array) -> None:

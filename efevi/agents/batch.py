@@ -19,8 +19,10 @@ from efevi.errors import check_option, whole_number
 from efevi.model.belief import read_belief
 from efevi.model.inputs import to_device
 from efevi.model.model import Model, without_labels
+from efevi.planners.blocks.finding import blocks_after_observing, blocks_from
 from efevi.planners.default import default_planner
 from efevi.planners.plan import check_preference_rows, hints_for
+from efevi.planners.planner import uses_blocks
 from efevi.pytree import PyTree
 
 if TYPE_CHECKING:
@@ -118,10 +120,12 @@ def rollout(
     own_models = varied.get("model")
     length = max(n for n in range(1, TRIALS_PER_CALL + 1) if trials % n == 0)
     program = Program(steps, length, after_trial, record)
-    shared = (*_with_hints(agent, varied), environment, seed_words(seed))
-    runs_users_code = (
-        after_trial or record or type(varied.get("environment", environment)) is not Simulator
-    )
+    is_simulated = type(varied.get("environment", environment)) is Simulator
+    acting = agent
+    if own_models and agent.has_default_planner:
+        acting = _with_one_planner(agent, own_models, agents)
+    shared = (*_with_hints(acting, varied, is_simulated), environment, seed_words(seed))
+    runs_users_code = after_trial or record or not is_simulated
     if not (runs_users_code or _with_largest(agent, varied).names_variables):
         shared, varied = _without_labels((shared, varied))
     results, learned = Chunks(program, shared, varied, agents, trials).run(progress)
@@ -135,7 +139,7 @@ def _stacked(agent: Agent, name: str, values: Any) -> Any:
         return jax.tree.map(np.asarray, values)
     if name != "environment":
         for value in values if isinstance(values, list) else (values.min(0), values.max(0)):
-            agent.replace(**{name: value})  # Runs the agent's checks.
+            agent.replace(**{name: value}, planner=agent.planner)  # Runs the agent's checks.
     if isinstance(values, list):
         return jax.tree.map(lambda *leaves: np.stack(leaves), *values)
     return np.asarray(values)
@@ -166,17 +170,35 @@ def _count_agents(agents: int | None, varied: Mapping[str, Any]) -> int:
     return found.pop()
 
 
-def _with_hints(agent: Agent, varied: Mapping[str, Any]) -> tuple[Agent, PyTree]:
-    """The agent with the hints that hold at every step, and its B in its planner's layout, or None.
+def _with_hints(
+    agent: Agent, varied: Mapping[str, Any], is_simulated: bool
+) -> tuple[Agent, PyTree]:
+    """The agent with the hints that hold at every step, and its B in its planner's layout.
 
-    A chain that starts known and moves deterministically stays known, unless it is learned.
+    A chain that starts known and moves deterministically stays known, unless it is learned. A
+    `Simulator` leaves out no observation, so beliefs then stay within the prior's blocks.
     """
     if "model" in varied:
         return agent, None
     model, weights = agent.model, _with_largest(agent, varied).weights()
-    hints = hints_for(model, read_belief(model, None), weights, agent.planner)._replace(support=0)
+    prior = read_belief(model, None)
+    hints = hints_for(model, prior, weights, agent.planner_to_ask)
+    hints = hints if is_simulated else hints._replace(support=0)
+    if uses_blocks(agent.planner):
+        agent = agent.replace(
+            blocks=blocks_after_observing(model) if is_simulated else blocks_from(model, None)
+        )
     if model.pB is not None or model.pD is not None:
         return agent.replace(hints=hints._replace(is_path_certain=None)), None
-    planner = agent.planner or default_planner(model, hints)
+    planner = agent.planner_to_ask or default_planner(model, hints)
     nodes_read_the_model = agent.nodes or "nodes" in varied
     return agent.replace(hints=hints), None if nodes_read_the_model else planner.layout(model).B
+
+
+def _with_one_planner(agent: Agent, models: Model, count: int) -> Agent:
+    """Choose the default planner by the agents' own models. If any must react, all do."""
+    for number in range(count):
+        agent = agent.replace(model=jax.tree.map(operator.itemgetter(number), models))
+        if agent.planner is not None and agent.planner.is_contingent:
+            break
+    return agent

@@ -14,7 +14,7 @@ from efevi.agents.environment import Environment, Percept
 from efevi.errors import check_type, whole_number
 from efevi.model.events import MISSING, read_observation
 from efevi.model.model import Model
-from efevi.pytree import PyTree, zeros_if
+from efevi.pytree import PyTree, anywhere_in_batch, zeros_if
 
 MAX_STEPS = 10**9
 """A trial's keys are counted in 32 bits."""
@@ -114,8 +114,8 @@ def run_trial(
         (state, percept, active), (choice_key, world_key) = carry, keys
 
         def decide_if_due(informed: AgentState) -> tuple[AgentState, _Decision]:
-            made = zeros_if(state.time == steps, decide, choice_key, informed)
             is_due = active & ~percept.done & (state.time < steps)
+            made = zeros_if(~anywhere_in_batch(is_due), decide, choice_key, informed)
             made = jax.tree.map(partial(jnp.where, is_due), made, _NO_DECISION)
             return informed.replace(action=made.action, time=state.time + 1), made
 

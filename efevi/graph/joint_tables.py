@@ -43,14 +43,23 @@ class JointTables:
     moves : Sparse
         p(x' | x, u), with entries of shape (branches, states, actions). A *branch* is one of the
         next states that a column lists. In a dense table it is the next state itself.
+    states : int array or None
+        The joint states that the tables have columns for, if not all. The indices in `moves` are
+        still joint numbers.
     sum_product : bool
         How log-messages are averaged over the moves (see `average`).
     """
 
-    def __init__(self, schedule: Schedule, axes: Sequence[str], sum_product: bool = False) -> None:
+    def __init__(
+        self,
+        schedule: Schedule,
+        axes: Sequence[str],
+        sum_product: bool = False,
+        states: Array | None = None,
+    ) -> None:
         self.schedule, self.axes, self.sum_product = schedule, tuple(axes), sum_product
         self.shape = tuple(schedule.sizes[edge] for edge in axes)
-        self.size = math.prod(self.shape)
+        self.states, self.size = states, math.prod(self.shape) if states is None else len(states)
         transitions = [schedule.transitions[edge] for edge in axes]
         self.moves = self.product(transitions, edges.previous, schedule.num_actions)
 
@@ -118,7 +127,9 @@ class JointTables:
             return function(known)
 
         states, choices = (jnp.arange(count, dtype=jnp.int32) for count in (self.size, actions))
-        return jax.vmap(jax.vmap(at, (None, 0)), (0, None))(states, choices)
+        return jax.vmap(jax.vmap(at, (None, 0)), (0, None))(
+            states if self.states is None else self.states, choices
+        )
 
 
 def average(

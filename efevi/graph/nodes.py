@@ -73,6 +73,15 @@ class Node(Record, kw_only=True):
         reads = (self.reads,) if isinstance(self.reads, str) else tuple(self.reads)
         self.__dict__.update(reads=reads, name=self.name or type(self).__name__)
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether the rule is known to be the same at every step, so that once is enough."""
+        return type(self).log_message in (
+            Potential.log_message,
+            Exploration.log_message,
+            Novelty.log_message,
+        )
+
     def log_message(self, belief: Any, step: Step) -> Array:
         """The log-message, with one axis per edge in `reads`, or a scalar.
 
@@ -109,6 +118,10 @@ class Potential(Node):
 
 class Preference(Potential):
     """C(y), perhaps with a row per step. Its term is E[C], and not log E[exp C]."""
+
+    @property
+    def is_constant(self) -> bool:
+        return self.table.ndim == 1
 
     def log_message(self, belief: None, step: Step) -> Array:
         return self.table if self.table.ndim == 1 else pick(self.table, step.time)

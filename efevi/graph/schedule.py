@@ -48,7 +48,7 @@ class Schedule:
     transitions : dict
         By state edge, only those that some term depends on.
     observations : tuple
-        Those that the plan branches on.
+        Those that the plan branches on, in the model's order.
     terms : tuple of Term
     steered : tuple of str
         The state edges that an action can change, now or through other factors.
@@ -123,8 +123,11 @@ def compile_schedule(graph: nx.DiGraph) -> Schedule:
     rolled.add_nodes_from(graph)
     ports = [vertex for vertex in graph if vertex.startswith("out(") and kinds[vertex] == "port"]
     rolled.add_edges_from((port, "in" + port.removeprefix("out")) for port in ports)
-    branch = [BRANCH] if BRANCH in graph else []
-    needed = set().union(*(nx.ancestors(rolled, term) for term in [*terms, *branch]))
+    is_branching = BRANCH in graph
+    # A plan that branches holds the joint of all factors, whether or not a term reads them.
+    needed = (
+        set(graph) if is_branching else set().union(*(nx.ancestors(rolled, term) for term in terms))
+    )
     moved = nx.descendants(rolled, ACTION_PRIOR)
 
     vertices = [v for v in graph if kinds[v] == "transition" and v in needed]
@@ -137,7 +140,7 @@ def compile_schedule(graph: nx.DiGraph) -> Schedule:
     chain = union(g for g in linked_groups(list(transitions), links) if set(g) & set(steered))
     return Schedule(
         transitions=transitions,
-        observations=tuple(nodes[v] for b in branch for v in sources(graph, b).values()),
+        observations=tuple(nodes[v] for v in graph if is_branching and kinds[v] == "observation"),
         terms=tuple(_routed(graph, term) for term in terms),
         log_action_prior=nodes[ACTION_PRIOR],
         steered=steered,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from efevi.compilation import compiled
@@ -13,12 +14,14 @@ from efevi.errors import MEMORY_LIMIT, check_number, check_option, whole_number
 from efevi.graph.nodes import Node
 from efevi.interop.reading import Layout, Tables, check_policies, read_agent, term_weights
 from efevi.model.belief import read_belief
+from efevi.planners.blocks.finding import blocks_from
+from efevi.planners.blocks.record import Blocks
 from efevi.planners.plan import Settings, make_plan, read_nodes
-from efevi.planners.planner import Planner, check_planner
+from efevi.planners.planner import Planner, check_planner, uses_blocks
 from efevi.planners.ties import Ties, check_ties
 from efevi.planners.weights import read_weights
 from efevi.probability import logs
-from efevi.pytree import PyTree
+from efevi.pytree import PyTree, is_traced
 
 Decision = tuple[Array, dict[str, Array]]
 """pymdp's `q_pi`, and the extras that it adds to its `info`."""
@@ -49,6 +52,7 @@ def policy_search(
     factorised: bool = True,
     ties: Ties = "soonest",
     memory_limit: float = MEMORY_LIMIT,
+    agent: Any = None,
 ) -> Callable[..., Decision]:
     """A hook with which a pymdp agent of ``policy_len=1`` acts as one of ``policy_len=horizon``.
 
@@ -65,6 +69,9 @@ def policy_search(
     discount, nodes, factorised, ties, memory_limit
         As in `efevi.plan`, but the prediction is pymdp's factorised one by default. With
         ``ties="index"`` the agent also breaks ties as pymdp does, and may put a reward off.
+    agent : pymdp.agent.Agent, optional
+        The agent that the hook will be called with. pymdp's rollout hides its tables, so
+        `ClosedLoop` needs it here to plan on blocks of states, which is far quicker.
 
     Returns
     -------
@@ -79,13 +86,27 @@ def policy_search(
     check_ties(ties)
     check_planner(planner)
     settings = Settings(horizon, planner, (), factorised, ties, memory_limit)
-    return partial(_search, settings, discount, read_nodes(nodes))
+    blocks = None if agent is None else _blocks_of(planner, *read_agent(agent))
+    return partial(_search, settings, discount, read_nodes(nodes), blocks)
+
+
+def _blocks_of(planner: Planner | None, layout: Layout, tables: Tables) -> Blocks | None:
+    """Those that suit every member of the batch, and any belief."""
+    if not uses_blocks(planner) or is_traced((tables["A"], tables["B"])):
+        return None
+
+    def pooled(table: Array) -> np.ndarray:
+        is_possible = (np.asarray(table) >= FLOORED).any(0)
+        return is_possible / is_possible.sum(0)
+
+    return blocks_from(layout.model({name: list(map(pooled, tables[name])) for name in "AB"}), None)
 
 
 def _search(
     settings: Settings,
     discount: float,
     nodes: tuple[Node, ...],
+    blocks: Blocks | None,
     agent: Any,
     qs: Sequence[Array],
     rng_key: Array | None = None,
@@ -105,7 +126,8 @@ def _search(
         samples_a_sequence=by_sequence and samples,
         one_by_one=is_contingent or agent.batch_size == 1,
     )
-    return _decide_all(manner, discount, nodes, tables, list(qs), agent.gamma, agent.alpha)
+    blocks = blocks or _blocks_of(settings.planner, layout, tables)
+    return _decide_all(manner, discount, nodes, blocks, tables, list(qs), agent.gamma, agent.alpha)
 
 
 def _check_agent(agent: Any, layout: Layout, tables: Tables) -> None:
@@ -133,11 +155,11 @@ def _check_beliefs(agent: Any, qs: Sequence[Array]) -> None:
         )
 
 
-@compiled(static=1, group=lambda manner, discount, nodes, tables, *_: tables["A"][0].shape)
+@compiled(static=1, group=lambda manner, discount, nodes, blocks, tables, *_: tables["A"][0].shape)
 def _decide_all(
-    manner: _Manner, discount: Array, nodes: tuple[Node, ...], *batch: PyTree
+    manner: _Manner, discount: Array, nodes: tuple[Node, ...], blocks: Blocks | None, *batch: PyTree
 ) -> Decision:
-    decide = partial(_decide, manner, discount, nodes)
+    decide = partial(_decide, manner, discount, nodes, blocks)
     if manner.one_by_one:
         return jax.lax.map(lambda member: decide(*member), batch)
     return jax.vmap(decide)(*batch)
@@ -152,6 +174,7 @@ def _decide(
     manner: _Manner,
     discount: Array,
     nodes: tuple[Node, ...],
+    blocks: Blocks | None,
     tables: Tables,
     qs: list[Array],
     gamma: Array,
@@ -163,10 +186,15 @@ def _decide(
         # pymdp draws a sequence from q(π)^α, which is the posterior under γα and the prior E^α.
         gamma, habits = gamma * alpha, (habits / habits.max()) ** alpha
     B = [_without_floor(table) for table in tables["B"]]
-    model = manner.layout.model(tables | {"B": B, "action_prior": logs.normalise(habits)})
+    A = (
+        list(map(_without_floor, tables["A"]))
+        if uses_blocks(manner.settings.planner)
+        else tables["A"]
+    )
+    model = manner.layout.model(tables | {"A": A, "B": B, "action_prior": logs.normalise(habits)})
     belief = read_belief(model, [_without_floor(q[-1]) for q in qs])
     weights = read_weights(model, gamma, discount, manner.novelty, manner.epistemic)
-    found = make_plan(model, belief, weights, nodes, manner.settings, steps_left=None, time=None)
+    found = make_plan(model, belief, weights, nodes, manner.settings, None, None, blocks)
     q_pi = found.action_probs
     if manner.takes_best_sequence:
         q_pi = jax.nn.one_hot(found.action, model.num_actions)

@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterable
+from functools import partial
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from efevi.graph.schedule import Term
 from efevi.planners.problem import Problem
-from efevi.pytree import PyTree, Result
+from efevi.pytree import PyTree, Result, anywhere_in_batch
 
 
 def refused(problem: Problem, merged: Iterable[str], reason: str) -> Problem:
@@ -32,6 +34,37 @@ def refused(problem: Problem, merged: Iterable[str], reason: str) -> Problem:
         ),
     )
     return dataclasses.replace(problem, belief=[guard(b, b.axes) for b in problem.belief])
+
+
+def first_order_only(problem: Problem, values: Array, allowed: Array | bool, reason: str) -> Array:
+    """`values`, with a first derivative in A, B and the belief if `allowed`, and no second one."""
+    schedule = problem.schedule
+    tables = [table.table for table in (*schedule.transitions.values(), *schedule.observations)]
+
+    def raise_now() -> None:
+        raise ValueError(reason)
+
+    @jax.custom_jvp
+    def guard(values: Array, watched: PyTree, is_allowed: Array) -> Array:
+        return values
+
+    def derivative(primals: PyTree, tangents: PyTree) -> tuple[Array, PyTree]:
+        (values, watched, is_allowed), slope = primals, tangents[0]
+        if _are_zero(tangents[1]) or _are_zero(slope):
+            return values, slope
+        if allowed is False:
+            raise_now()
+        # Only the running program knows whether the plan is exact, so it must do the raising.
+        fail = partial(jax.pure_callback, raise_now, jax.ShapeDtypeStruct((), values.dtype))
+        one = lax.cond(anywhere_in_batch(~is_allowed), fail, lambda: jnp.ones((), values.dtype))
+        return values, slope * _without_gradient((one, watched), reason)[0]
+
+    guard.defjvp(derivative, symbolic_zeros=True)
+    return guard(values, (tables, list(problem.belief)), jnp.asarray(allowed))
+
+
+def _are_zero(tangents: PyTree) -> bool:
+    return all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents))
 
 
 def stopped(problem: Problem) -> Problem:
@@ -58,7 +91,7 @@ def _without_gradient(tree: Result, reason: str) -> Result:
         return values
 
     def refuse(primals: PyTree, tangents: PyTree) -> PyTree:
-        if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents)):
+        if not _are_zero(tangents):
             raise ValueError(reason)
         return primals[0], tangents[0]
 

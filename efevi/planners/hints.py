@@ -46,8 +46,8 @@ def find_hints(model: Model, belief: Belief, weights: Weights, wanted: Collectio
         _has_bans(model),
         has_novelty and has_counts,
         "has_epistemic" not in wanted or any(map(_may_be_positive, weights.epistemic)),
-        "is_path_certain" in wanted and _is_path_certain(model, belief),
-        _support(model, belief) if "support" in wanted else 0,
+        "is_path_certain" in wanted and is_path_certain(model, belief),
+        support_bound(model, belief) if "support" in wanted else 0,
     )
 
 
@@ -63,7 +63,7 @@ def _has_bans(model: Model) -> bool:
     return any(np.isneginf(np.asarray(table)).any() for table in tables)
 
 
-def _is_path_certain(model: Model, belief: Belief) -> bool | None:
+def is_path_certain(model: Model, belief: Belief) -> bool | None:
     """One fact against it settles the matter, even if others are hidden."""
     facts, possible = set(layouts.has_sure_moves(model)), belief.possible_states
     for factor in model.structure.chain:
@@ -74,10 +74,11 @@ def _is_path_certain(model: Model, belief: Belief) -> bool | None:
 def is_certain(model: Model, belief: Belief) -> bool:
     """Whether the host can see that nothing is hidden, and that no action has a random effect."""
     is_known = all(len(belief.possible_states.get(f, ())) == 1 for f in range(len(model.B)))
-    return is_known and bool(_is_path_certain(model, belief))
+    return is_known and bool(is_path_certain(model, belief))
 
 
-def _support(model: Model, belief: Belief) -> int:
+def support_bound(model: Model, belief: Belief) -> int:
+    """As `Hints.support`."""
     if is_traced(belief) or math.prod(factor.size for factor in model.factors) <= FEW_STATES:
         return 0
     now = math.prod(int(np.isfinite(np.asarray(b.values)).sum()) for b in belief.log_blocks)

@@ -13,6 +13,7 @@ class Method(enum.IntEnum):
     ITERATED_SWEEPS = 4
     STAGGERED_SWEEPS = 5
     CONTINGENT = 6
+    VALUE_ITERATION = 7
 
 
 _READ_SEQUENCE = "a max-product sweep and a walk along it, for the best sequence"
@@ -51,10 +52,15 @@ PASSES = {
         *_ITERATE,
     ),
     Method.CONTINGENT: (
-        "backward on states, for a guide",
+        "backward on states, for a guide and for beliefs that are not kept",
         "forward on posterior beliefs, branching on outcomes",
         "backward on those beliefs, choosing an action at each",
         "past the width, both again in each further round",
+        "past the width, forward along simulated episodes, to score information",
+    ),
+    Method.VALUE_ITERATION: (
+        "backward on states, choosing an action in each",
+        "forward from the present belief for one step, branching on outcomes",
     ),
 }
 """`{chain}` stands for the transitions of the factors that actions can change."""

@@ -13,8 +13,10 @@ from efevi.graph.nodes import Node
 from efevi.model.belief import Belief, read_belief
 from efevi.model.model import Model, remembered, without_labels
 from efevi.planners import default
+from efevi.planners.blocks.finding import blocks_from
+from efevi.planners.blocks.record import Blocks
 from efevi.planners.hints import Hints, find_hints, is_certain
-from efevi.planners.planner import Planner, check_planner
+from efevi.planners.planner import Planner, check_planner, uses_blocks
 from efevi.planners.problem import EPISTEMIC_TERMS, MOST_STEPS, Inputs, Options
 from efevi.planners.questions import summarise
 from efevi.planners.reach import find_reach
@@ -105,7 +107,12 @@ def plan(
     nodes = read_nodes(nodes)
     settings = Settings(horizon, planner, read_names(without), factorised, ties, memory_limit)
     result = make_plan(model, belief, weights, nodes, settings, steps_left, time)
-    if throw and result.may_fail and not is_traced(result.efe) and result.status == Status.NO_PLAN:
+    if (
+        throw
+        and result.may_fail
+        and not is_traced(result.action)
+        and result.status == Status.NO_PLAN
+    ):
         raise NoPlanError(_why_no_plan(result, model, belief, len(result.policy_labels)))
     return result
 
@@ -131,11 +138,12 @@ def make_plan(
     settings: Settings,
     steps_left: ArrayLike | None,
     time: ArrayLike | None,
+    blocks: Blocks | None = None,
 ) -> Plan:
     """`plan` on checked arguments. This is the one place that decides what runs.
 
     It finds the hints, chooses the planner and the horizon whose code runs, and strips the model of
-    all that compiled code need not know.
+    all that compiled code need not know. `blocks` stand in for those that a traced model hides.
     """
     horizon, named = settings.horizon, settings.planner
     hints = settings.hints or hints_for(model, belief, weights, named)
@@ -161,6 +169,8 @@ def make_plan(
         may_search=decides_later or settings.hints is not None,
         decides_later=decides_later,
     )
+    if blocks is None and settings.hints is None and uses_blocks(planner):
+        blocks = blocks_from(model, belief)
     inputs = Inputs(
         tables,
         belief.log_blocks,
@@ -170,7 +180,8 @@ def make_plan(
         time if nodes or model.preference_rows else None,
         nodes,
         # A user's node is written for the whole model, so it cannot be given a cut one.
-        None if nodes else find_reach(model, belief, steps),
+        None if nodes or blocks else find_reach(model, belief, steps),
+        blocks,
         model if nodes else None,
         belief.fault,
     )

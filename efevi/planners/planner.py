@@ -16,7 +16,7 @@ class Planner:
     is_contingent: ClassVar[bool] = False
     """Whether its plans react to outcomes, rather than being sequences of actions."""
     wanted_hints: ClassVar[tuple[str, ...]] = ()
-    """The optional fields of `Hints` that it reads."""
+    """The optional fields of `Hints` that it reads, and `blocks` if it plans on those."""
     horizons_per_doubling: ClassVar[int] = 2
     """How many different horizons are compiled between one power of 2 and the next."""
 
@@ -38,6 +38,10 @@ class Planner:
     def solve(self, problem: Problem) -> tuple[Solution, Report]:
         """Pass the messages. This is traced, and must refuse first what would not fit in memory."""
         raise NotImplementedError
+
+
+def uses_blocks(planner: Planner | None) -> bool:
+    return planner is not None and "blocks" in planner.wanted_hints
 
 
 def check_planner(planner: object) -> None:

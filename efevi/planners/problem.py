@@ -19,6 +19,7 @@ from efevi.graph.nodes import Goal, Node, Potential, Step
 from efevi.graph.schedule import Schedule, Term, compile_schedule
 from efevi.model.model import Model
 from efevi.planners import underflow, weights
+from efevi.planners.blocks.record import Blocks
 from efevi.planners.hints import Hints
 from efevi.planners.reach import Reach, cut_block, cut_model
 from efevi.planners.ties import PlanOrder, Ties
@@ -63,6 +64,7 @@ class Inputs(NamedTuple):
     time: ArrayLike | None
     nodes: tuple[Node, ...]
     reach: Reach | None
+    blocks: Blocks | None
     whole_model: Model | None
     """The model as the user holds it, if there are nodes that may read it."""
     fault: ArrayLike | None
@@ -87,6 +89,8 @@ class Problem:
     time: Array | int
     model: Model | None
     """As in `Step`."""
+    blocks: Blocks | None
+    has_one_epistemic_weight: bool
 
     @property
     def horizon(self) -> int:
@@ -141,8 +145,9 @@ class Problem:
         carry: PyTree,
         steps: PyTree = None,
         reverse: bool = False,
+        first: int = 0,
     ) -> Result:
-        """Stack the results of ``carry, result = one_step(carry, t, steps[t])``.
+        """Stack the results of ``carry, result = one_step(carry, t, steps[t - first])``.
 
         Steps past the end cost nothing, leave the carry as it is, and give zeros.
         """
@@ -154,7 +159,7 @@ class Problem:
             new, result = zeros_if(skip, one_step, old, *step)
             return jax.tree.map(partial(jnp.where, skip), old, new) if reverse else new, result
 
-        return lax.scan(unless_over, carry, (self.times, steps), reverse=reverse)[1]
+        return lax.scan(unless_over, carry, (self.times[first:], steps), reverse=reverse)[1]
 
     def discounted(self, t: Array, score: Array) -> Array:
         """discount^t × score. Steps past the end of the episode score nothing."""
@@ -271,6 +276,8 @@ def problem_of(options: Options, inputs: Inputs) -> Problem:
     model, log_belief, reach = inputs.model, inputs.log_belief, inputs.reach
     if reach is not None:
         model, log_belief = cut_model(model, reach), tuple(cut_block(b, reach) for b in log_belief)
+    if inputs.blocks is not None:
+        model = inputs.blocks.tightened(model)
     names = [edges.state(factor.name) for factor in model.factors]
     packed, steps_left = jnp.asarray(inputs.weights, float), inputs.steps_left
     return Problem(
@@ -285,6 +292,8 @@ def problem_of(options: Options, inputs: Inputs) -> Problem:
         else jnp.clip(steps_left, 1, min(options.horizon, MOST_STEPS)).astype(jnp.int32),
         time=0 if inputs.time is None else jnp.asarray(inputs.time).astype(jnp.int32),
         model=inputs.whole_model,
+        blocks=inputs.blocks,
+        has_one_epistemic_weight=len(packed[weights.EPISTEMIC]) == 1,
     )
 
 

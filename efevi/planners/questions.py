@@ -19,7 +19,10 @@ from efevi.planners.solution import Solution
 from efevi.probability import joint, logs
 from efevi.pytree import PyTree, Record, Result, anywhere_in_batch, static, zeros_if
 
-DIAGNOSTICS = ("status", "mode", "method", "exact", "merged", "iterations", "residual", "converged")
+DIAGNOSTICS = (
+    *("status", "mode", "method", "exact", "merged"),
+    *("iterations", "residual", "converged", "goal_chance"),
+)
 """The first entries of `Summary.diagnostics`. The free energy of each iteration follows."""
 
 
@@ -30,7 +33,7 @@ class Summary(NamedTuple):
     log_action_probs: Float[Array, "*batch actions"]
     policy: Int[Array, "*batch steps"]
     action: Int[Array, "*batch"]
-    efe: Float[Array, "*batch"]
+    efe: Float[Array, "*batch"] | None
     diagnostics: Float[Array, "*batch diagnostics"]
 
 
@@ -49,7 +52,7 @@ class Alternatives(NamedTuple):
     policy : int array, shape (actions, horizon)
     efe : array, shape (actions,)
     terms : dict of arrays, shape (actions, horizon)
-        Each node's share of G at each step, by name. Empty for `ClosedLoop`.
+        Each node's share of G at each step, by name.
     """
 
     policy: Array
@@ -66,12 +69,14 @@ def summarise(options: Options, inputs: Inputs) -> tuple[Summary, Stored | None,
     solution, report = options.planner.solve(problem)
     log_weights, free_energy = solution.posterior()
     fault: ArrayLike = Status.OK if inputs.fault is None else inputs.fault
+    if report.fault is not None:
+        fault = jnp.where(fault == Status.OK, report.fault, fault)
     if rows := inputs.model.preference_rows:
         fault = jnp.where(problem.time + problem.steps_left > rows, Status.OUT_OF_RANGE, fault)
     if fault is not Status.OK:
         log_weights = jnp.where(fault == Status.OK, log_weights, -jnp.inf)
     action_probs, merits = logs.softmax(log_weights), solution.first_merits()
-    policy, score = solution.sequence(problem.order.first_best(merits))
+    policy, score = solution.summary_sequence(problem.order.first_best(merits))
     status = jnp.where(action_probs.sum() > 0, Status.OK, Status.NO_PLAN)
     status = jnp.where(fault == Status.OK, status, fault)
     found = {"status": status, "mode": problem.order.mode(action_probs, merits), **report._asdict()}
@@ -80,7 +85,12 @@ def summarise(options: Options, inputs: Inputs) -> tuple[Summary, Stored | None,
     log_probs = log_weights - logs.peak(log_weights)
     log_probs -= logs.finite(logs.logsumexp(log_probs))
     summary = Summary(
-        action_probs, log_probs, _until_the_end(problem, policy), policy[0], 0 - score, diagnostics
+        action_probs,
+        log_probs,
+        _until_the_end(problem, policy),
+        policy[0],
+        None if score is None else 0 - score,
+        diagnostics,
     )
     return summary, Stored(type(solution), solution.messages), report.needs_search
 
@@ -127,24 +137,26 @@ def action_marginals(solution: Solution, inputs: Inputs, policy: Array) -> Array
     return jnp.where(policy[:, None] >= 0, solution.action_marginals(), 0)
 
 
+def efe(solution: Solution, inputs: Inputs, policy: Array) -> Array:
+    return 0 - solution.sequence(policy[0])[1]
+
+
 def mean_efe(solution: Solution, inputs: Inputs, policy: Array) -> Array:
     return solution.mean_efe()
 
 
-def contingent(solution: Solution, inputs: Inputs, policy: Array) -> dict[str, PyTree]:
+def contingent(solution: Solution, inputs: Inputs, policy: Array) -> PyTree:
     """The contingent plan, with states and outcomes as the whole model numbers them."""
-    parts, model = solution.contingent(), inputs.model
+    arrays, model = solution.contingent(), inputs.model
     states, outcomes = inputs.reach or ((None,) * len(model.B), (None,) * len(model.A))
-    return parts | {
-        "states": uncut(parts["states"], model.factors, states),
-        "outcomes": jnp.stack(uncut(parts["outcomes"], model.modalities, outcomes), 1),
-    }
+    return arrays._replace(
+        states=uncut(arrays.states, model.factors, states),
+        outcomes=uncut(arrays.outcomes, model.modalities, outcomes),
+    )
 
 
 def terms(solution: Solution, inputs: Inputs, policy: Array) -> dict[str, Array]:
-    if solution.problem.options.planner.is_contingent:
-        return {}
-    return {name: 0 - score for name, score in solution.problem.term_scores(policy).items()}
+    return {name: 0 - score for name, score in solution.term_scores(policy).items()}
 
 
 def alternatives(solution: Solution, inputs: Inputs, policy: Array) -> Alternatives:
@@ -158,7 +170,7 @@ def states(solution: Solution, inputs: Inputs, policy: Array) -> list[Array]:
     names = [edges.state(factor.name) for factor in inputs.model.factors]
     readers = tuple(Potential(0.0, reads=(edge,), name=edge) for edge in names)
     options = solution.problem.options._replace(without=())
-    whole = problem_of(options, inputs._replace(nodes=readers, reach=None))
+    whole = problem_of(options, inputs._replace(nodes=readers, reach=None, blocks=None))
     return jax.vmap(lambda blocks: [joint.marginal(blocks, [edge]).values for edge in names])(
         whole.along(policy)
     )

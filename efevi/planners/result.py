@@ -60,10 +60,11 @@ class Plan(Record):
         """The first action of `policy`."""
         return self._summary.action
 
-    @property
+    @cached_property
     def efe(self) -> Array:
         """G of the best plan. Lower is better."""
-        return self._summary.efe
+        efe = self._summary.efe
+        return self._compute(questions.efe) if efe is None else efe
 
     @cached_property
     def _numbers(self) -> Array | np.ndarray:
@@ -121,6 +122,11 @@ class Plan(Record):
         return self._diagnostic("converged", bool)
 
     @property
+    def goal_chance(self) -> Any:
+        """For a planner that puts the goal first, the chance of meeting it. Otherwise 1."""
+        return self._diagnostic("goal_chance", float)
+
+    @property
     def free_energy(self) -> Any:
         """−log Z of the graph after each iteration. Traced or batched, the last one is repeated."""
         energies = self._numbers[..., len(DIAGNOSTICS) :]
@@ -142,7 +148,7 @@ class Plan(Record):
 
     def _cut(self, arrays: Result, axis: int = 0) -> Result:
         """Leave out the steps that were compiled past the horizon."""
-        axis += self.efe.ndim
+        axis += self.action.ndim
         return jax.tree.map(lambda array: first_rows(array, self._horizon, axis), arrays)
 
     def _named(self, terms: dict[str, Array]) -> dict[str, Array]:
@@ -153,7 +159,7 @@ class Plan(Record):
 
     def _compute(self, question: Callable[..., Result]) -> Result:
         asked = (self._options, self._inputs, self._stored, self._summary.policy)
-        return questions.detail(question, self.efe.ndim, *asked)
+        return questions.detail(question, self.action.ndim, *asked)
 
     @cached_property
     def action_marginals(self) -> Array:
@@ -172,7 +178,10 @@ class Plan(Record):
 
     @cached_property
     def terms(self) -> dict[str, Array]:
-        """Each node's share of G at each step of `policy`, by name. Empty for `ClosedLoop`."""
+        """Each node's share of G at each step of `policy`, by name.
+
+        For `ClosedLoop` these are expectations under the whole contingent plan.
+        """
         return self._named(self._cut(self._compute(questions.terms)))
 
     @cached_property
@@ -191,16 +200,14 @@ class Plan(Record):
         """The `ContingentPlan` of a `ClosedLoop` planner."""
         if not self.is_contingent:
             raise ValueError("Only ClosedLoop makes a contingent plan. Pass planner=ClosedLoop().")
-        parts = self._compute(questions.contingent)
-        outcomes = parts.pop("outcomes")
-        return ContingentPlan(**self._cut(parts), outcomes=outcomes, structure=self._structure)
+        return ContingentPlan(self._compute(questions.contingent), self._structure, self._horizon)
 
     @cached_property
     def graph(self) -> nx.DiGraph:
         """The time slice that ran, as a networkx graph. For a batch, that of its first plan."""
         inputs = self._inputs
-        if self.efe.ndim:
-            inputs = jax.tree.map(lambda batch: batch[(0,) * self.efe.ndim], inputs)
+        if self.action.ndim:
+            inputs = jax.tree.map(lambda batch: batch[(0,) * self.action.ndim], inputs)
         model = inputs.model.with_tables(structure=self._structure)
         return graph_of(self._options, inputs._replace(model=model))
 
@@ -213,7 +220,7 @@ class Plan(Record):
 
     @property
     def _action_variable(self) -> Variable:
-        if self.efe.ndim:
+        if self.action.ndim:
             raise ValueError("This is a batch of plans. For labels, take one with jax.tree.map.")
         return self._structure.action
 

@@ -24,6 +24,9 @@ class Report(NamedTuple):
     """One per iteration. By default, that of the one sweep."""
     needs_search: Array | None = None
     """Whether the answer is void for want of the search that was left out. None if none was."""
+    goal_chance: ArrayLike = 1.0
+    fault: Array | None = None
+    """A `Status` that voids the answer unless it is OK."""
 
 
 class Solution:
@@ -52,6 +55,10 @@ class Solution:
         """The best sequence that starts with an action, and its score."""
         raise NotImplementedError
 
+    def summary_sequence(self, first: Array) -> tuple[Array, Array | None]:
+        """`sequence`, with None for a score that is too costly to work out unasked."""
+        return self.sequence(first)
+
     def posterior(self) -> tuple[Float[Array, " actions"], Scalar]:
         """log q(u₁) up to a constant, and the variational free energy −log Z that it attains."""
         messages, offset = self.first_messages(self.problem.gamma, self.problem.log_priors)
@@ -74,6 +81,10 @@ class Solution:
         policies, scores = jax.vmap(self.sequence)(self.problem.actions)
         return policies, jnp.where(self.first_merits()[0] > -jnp.inf, scores, -jnp.inf)
 
-    def contingent(self) -> dict[str, Array]:
+    def term_scores(self, policy: Int[Array, " steps"]) -> dict[str, Array]:
+        """Each node's share of −G at each step, by name."""
+        return self.problem.term_scores(policy)
+
+    def contingent(self) -> PyTree:
         """The arrays of a `ContingentPlan`, if the planner is contingent."""
         raise NotImplementedError

@@ -4,6 +4,7 @@ from efevi.plots.animation import animate, draw_moment
 from efevi.plots.branches import draw_branches
 from efevi.plots.canvas import check_path, save
 from efevi.plots.convergence import plot_convergence
+from efevi.plots.episode import plot_action_probs, plot_beliefs, plot_terms
 from efevi.plots.forney import draw_graph
 
 __all__ = [
@@ -12,6 +13,9 @@ __all__ = [
     "draw_branches",
     "draw_graph",
     "draw_moment",
+    "plot_action_probs",
+    "plot_beliefs",
     "plot_convergence",
+    "plot_terms",
     "save",
 ]

@@ -120,4 +120,5 @@ def _draw_bars(axes: Axes, chances: Mapping[Any, float], chosen: int | None) -> 
     axes.bar([str(label) for label in chances], list(chances.values()), color=colours)
     axes.set(ylim=(0, 1), ylabel="probability")
     axes.tick_params(labelsize=8)
+    axes.tick_params("x", labelrotation=90 * (len(chances) > 5))
     axes.spines[["top", "right"]].set_visible(False)

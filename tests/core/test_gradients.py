@@ -48,7 +48,8 @@ WEIGHTS = ("C", "gamma", "epistemic", "discount")
         (MERGING, 5, {"deterministic": True}, ("A", *WEIGHTS), {}),
         (MERGING, 5, {}, ("A", *WEIGHTS), {}),
         (efevi.ClosedLoop(rounds=1), 2, {}, ("A", "B", "C", "D", "gamma"), {"epistemic": 0}),
-        (efevi.ClosedLoop(backup="softmax", rounds=1), 2, {}, WEIGHTS, {}),
+        (efevi.ClosedLoop(backup="softmax", rounds=1), 2, {}, ("A", "B", "D", *WEIGHTS), {}),
+        (efevi.ClosedLoop(400, rounds=1), 3, {}, ("A", "B", "D", *WEIGHTS), {}),
     ],
 )
 def test_gradients_match_finite_differences(float64, planner, horizon, tables, varied, settings):
@@ -68,6 +69,30 @@ def test_gradients_that_merging_would_spoil_are_refused(planner, varied):
     value = objective(efevi.Model(**random_tables(5)), planner, 5, varied)
     with pytest.raises(ValueError, match="gradient in"):
         jax.grad(value)(0.0)
+
+
+@pytest.mark.parametrize("backup", ["max", "softmax"])
+def test_closed_loop_gradients_pass_through_beliefs_that_are_equal(float64, backup):
+    """Useless looks give equal beliefs, each with a derivative of its own."""
+    A = np.dstack([np.full((2, 2), 0.5)] * 2 + [[[0.8, 0.3], [0.2, 0.7]]])
+    model = efevi.Model(
+        [A],
+        [np.dstack([np.eye(2)] * 3)],
+        D=[[0.4, 0.6]],
+        A_action_dependencies=[[0]],
+        reward=[[1, -1, 0], [-1, 1, 0]],
+    )
+    value = objective(model, efevi.ClosedLoop(24, backup, rounds=1), 4, ("A", "D"))
+    both = jax.jit(jax.value_and_grad(value))
+    # A small step makes those beliefs differ, so only a wider lattice stays exact.
+    wide = jax.jit(objective(model, efevi.ClosedLoop(216, backup), 4, ("A", "D")))
+    assert both(0.0)[1] == pytest.approx(float(wide(1e-6) - wide(-1e-6)) / 2e-6, rel=1e-5)
+
+
+def test_a_closed_loop_gradient_that_turns_out_inexact_is_refused():
+    value = objective(efevi.Model(**random_tables(5)), efevi.ClosedLoop(2, rounds=1), 2, "A")
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="only if its plan is exact"):
+        jax.grad(value)(0.0).block_until_ready()
 
 
 @pytest.mark.parametrize("planner", [efevi.VMP(iterations=3), efevi.OpenLoop()])

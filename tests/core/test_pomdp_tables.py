@@ -187,7 +187,7 @@ def test_sparse_beliefs_and_a_cut_model_keep_both_tables():
 
 def test_filtering_and_learning_use_the_last_action():
     model = random_model(4, zeros=0)
-    model, oracle = model.replace(pA=[model.A[0] + 0.1, None]), Oracle(model)
+    model, oracle = model.replace(pA=[3 * model.A[0], None]), Oracle(model)
     for action, outcome in itertools.product(range(3), repeat=2):
         joint, evidence = oracle.filter(oracle.D, [outcome, 1], action)
         belief = efevi.update(model, None, [outcome, 1], action)

@@ -1,13 +1,9 @@
 """The backward pass: a point-based backup at each node.
 
-A node's *alpha vector* is what its plan earns from each state:
-
     α(x) = score(x, u) + Σ_x' p(x' | x, u) (score(x') + Σ_y p(y | x') α_link(u, y)(x'))
 
-A belief that was not kept follows the kept plan that is best for it, so the value found is that of
-a plan that can really be followed. Terms that are not linear in the belief cannot be split by
-state. They travel as one number per node, its *information value*, and while they have any weight,
-a belief that was not kept follows the nearest one that was.
+A belief that was not kept follows the plan that is best for it (see `successors`), so the value
+found is one that a real plan earns.
 """
 
 from functools import partial
@@ -16,204 +12,200 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, Scalar
+from jaxtyping import Array, Bool, Float, Int, Scalar
 
-from efevi.graph import edges, scoring
-from efevi.graph.schedule import Term
 from efevi.planners import lattice
-from efevi.planners.closed_loop.beliefs import BeliefSpace, SparseBelief, by_outcome
-from efevi.planners.closed_loop.search import Lattice
-from efevi.planners.problem import Problem
+from efevi.planners.closed_loop.beliefs import BeliefSpace, SparseBelief, States
+from efevi.planners.closed_loop.scores import LinearScores, Scores
+from efevi.planners.closed_loop.search import Layer
+from efevi.planners.closed_loop.successors import (
+    BLOCK_POLICY,
+    Continuations,
+    Successors,
+    posteriors_of,
+)
 from efevi.probability import logs
-from efevi.probability.tables import pick
-from efevi.pytree import PyTree, zeros_if
+from efevi.probability.tables import likelihood, pick
+from efevi.pytree import PyTree
 
-WORST = -1e20
-"""Stands for −inf where plans are only compared."""
+
+class Arc(NamedTuple):
+    """One action's way on from a node, or those of several."""
+
+    links: Int[Array, "*actions branches"]
+    """The next node, whether or not its belief was kept, or `BLOCK_POLICY`."""
+    picked: Int[Array, "*actions branches"] | None
+    """The outcomes of the branches, if they are only the likeliest."""
 
 
 class Decisions(NamedTuple):
-    """What the backward pass settles, at one node or at each (step, node)."""
+    """What the backward pass settles, at one node or at each."""
 
-    values: Float[Array, "*nodes actions"]
-    """In units of −G."""
-    merits: Float[Array, "*nodes entries actions"]
+    worth: Float[Array, "*nodes channels actions"]
     policy: Float[Array, "*nodes actions"]
-    links: Int[Array, "*nodes actions outcomes"]
-    """The next node, whether or not its belief was kept."""
-    likely: Int[Array, "*nodes actions"]
-    """The next node after the most probable outcome."""
-
-
-class _Worth(NamedTuple):
-    """What the plan of one node, or of each, is worth."""
-
-    alpha_vectors: Float[Array, "*nodes states"]
-    information_value: Float[Array, "*nodes"]
-    tie_breaks: Float[Array, "*nodes entries"]
-    """The entries of its merit that follow the value."""
-
-
-class _Ahead(NamedTuple):
-    worth: _Worth
-    beliefs: SparseBelief
-    used: Scalar
-
-
-class _ActionValue(NamedTuple):
-    linear: Array
-    information: Array
-    tie_breaks: Array
-    likely: Array
-
-
-def split_terms(problem: Problem) -> tuple[list[Term], list[Term]]:
-    """The terms that go into the alpha vectors, and those that go into the information value."""
-    terms = problem.schedule.terms
-    linear = [t for t in terms if t.node.fixed and not (t.node.epistemic or t.node.sum_product)]
-    return linear, [term for term in terms if term not in linear]
-
-
-def is_linear(problem: Problem) -> Array:
-    """Whether the alpha vectors hold every term that has a weight."""
-    return jnp.array([term.node.weight == 0 for term in split_terms(problem)[1]], bool).all()
+    arcs: Arc
+    likely_node: Int[Array, "*nodes actions"]
+    """Where the most probable outcome leads."""
+    likely_state: Int[Array, "*nodes actions"]
+    """The most probable state there."""
 
 
 def back_up(
-    problem: Problem, space: BeliefSpace, found: Lattice, soft: bool
-) -> tuple[Decisions, Float[Array, "steps states nodes"]]:
-    """Sweep from the last step to the first. Also returns each step's `_successor_scores`."""
+    scores: Scores,
+    layers: Layer,
+    block_policy: Float[Array, "steps channels states"],
+    exact: Bool[Array, ""],
+) -> tuple[Decisions, Successors]:
+    """Sweep back through the layers, and return the decisions and the plans of each."""
+    space = BeliefSpace(scores.flat, is_root=False)
 
-    def one_step(ahead: _Ahead, step: tuple[Array, Lattice]) -> tuple[_Ahead, PyTree]:
-        t, layer = step
-        (worth, decisions), successor_scores = zeros_if(
-            problem.is_over(t), lambda: _Step(problem, space, soft, t, ahead).run(layer)
-        )
-        return _Ahead(worth, layer.beliefs, layer.used), (decisions, successor_scores)
+    def one_step(ahead: Successors, t: Scalar, step: PyTree) -> tuple[Successors, PyTree]:
+        layer, block_values = step
+        backup = Backup(scores, space, t, ahead, layer.overflowed)
 
-    zeros = jnp.zeros(found.links.shape[1])
-    worth = _Worth(
-        jnp.zeros((len(zeros), space.sizes.states)), zeros, problem.order.merit(zeros)[1:].T
-    )
-    last = _Ahead(worth, jax.tree.map(lambda x: jnp.zeros_like(x[0]), found.beliefs), jnp.int32(0))
-    return lax.scan(one_step, last, (problem.times, found), reverse=True)[1]
+        def decide(node: tuple[SparseBelief, Scalar, Arc]) -> tuple[Decisions, Array]:
+            belief, block, arcs = node
+            decisions = backup.decide(belief, block, arcs)
+            return decisions, backup.alpha_vector(belief, block, decisions, exact)
+
+        nodes = (layer.beliefs, layer.blocks, Arc(layer.links, layer.picked))
+        decisions, vectors = space.map_used(decide, nodes, layer.used, differentiable=True)
+        return Successors(vectors, layer.blocks, block_values), (decisions, vectors)
+
+    last = nothing_ahead(scores, layers.blocks.shape[1])
+    first = scores.problem.horizon - len(layers.blocks)
+    decisions, vectors = scores.problem.scan(one_step, last, (layers, block_policy), True, first)
+    return decisions, Successors(vectors, layers.blocks, block_policy)
 
 
-class _Step:
-    """The backup of one layer."""
+def nothing_ahead(scores: Scores, width: int) -> Successors:
+    """What follows the last step."""
+    sizes, channels = scores.flat.sizes, len(scores.channels.names)
+    vectors = jnp.zeros((width, channels, sizes.block_size))
+    return Successors(vectors, jnp.zeros(width, jnp.int32), jnp.zeros((channels, sizes.states)))
+
+
+class Backup:
+    """The backup of the nodes of one step."""
 
     def __init__(
-        self, problem: Problem, space: BeliefSpace, soft: bool, t: Scalar, ahead: _Ahead
+        self,
+        scores: Scores,
+        space: BeliefSpace,
+        t: Scalar,
+        ahead: Successors,
+        overflowed: Array | None,
     ) -> None:
-        self.problem, self.space, self.soft, self.t, self.ahead = problem, space, soft, t, ahead
-        self.log_prior, self.prior_score = (
-            pick(table, t) + jnp.zeros(problem.num_actions)
-            for table in (problem.log_priors, problem.prior_scores)
-        )
-        linear, self.nonlinear = split_terms(problem)
-        self.scores = problem.state_scores(space.tables, linear, [], t)
-        self.goal_chances = problem.goal_chances(space.tables, [], t)
+        """`overflowed` is None if no belief of the next step can have been left out."""
+        self.scores, self.space, self.flat, self.t = scores, space, scores.flat, t
+        self.linear, self.ahead = LinearScores(scores, t), Continuations(scores, ahead)
+        self.overflowed = overflowed
 
-    def run(self, layer: Lattice) -> tuple[tuple[_Worth, Decisions], Array]:
-        successor_scores = self._successor_scores()
-        nodes = (layer.beliefs, self._complete(layer, successor_scores))
-        decided = self.space.map_used(
-            lambda node: self._decide(*node), nodes, layer.used, differentiable=True
-        )
-        return decided, successor_scores
+    def decide(self, belief: SparseBelief, block: Scalar | None, arcs: Arc) -> Decisions:
+        """The worth of each action at one node, whose `block` is None if it is the root."""
+        actions = self.scores.problem.actions
+        if self.overflowed is not None:
+            complete = jax.vmap(partial(self._completed, lax.stop_gradient(belief), block))
+            links = lax.cond(self.overflowed, lambda: complete(actions, arcs), lambda: arcs.links)
+            arcs = arcs._replace(links=links)
+        worth, *likely = jax.vmap(partial(self._worth, belief))(actions, arcs)
+        return Decisions(worth.T, self.scores.policy(self.t, worth.T), arcs, *likely)
 
-    def _successor_scores(self) -> Float[Array, "states nodes"]:
-        """A table whose product with a belief ranks the next nodes for it."""
-        ahead = lax.stop_gradient(self.ahead)
-        table = ahead.worth.alpha_vectors
-        if self.nonlinear:
-            dense = jax.vmap(lambda b: self.space.block(b).values.reshape(-1))(ahead.beliefs)
-            directions = dense / logs.nonzero(jnp.linalg.norm(dense, axis=1, keepdims=True))
-            table = jnp.where(is_linear(self.problem), table, directions)
-        return jnp.where(
-            jnp.arange(len(table)) < ahead.used, jnp.maximum(table.T, WORST), 2 * WORST
-        )
+    def _completed(
+        self, belief: SparseBelief, block: Scalar | None, action: Scalar, arc: Arc
+    ) -> Int[Array, " branches"]:
+        """Link each branch whose belief was not kept to the plan that suits it best."""
+        flat, predicted = self.flat, self.flat.predict(belief, action)
+        branches, anywhere = self.space.branches(predicted, action, arc.picked), None
+        if block is not None and flat.sizes.entries == flat.sizes.block_size:
+            # An outcome that this node rules out may still meet a belief that follows its plan.
+            in_block = belief._replace(weights=1.0 * flat.block_states(block)[1])
+            anywhere = flat.predict(in_block, action).weights
+        entropy_values: Array | float = 0.0
+        if self.scores.has_information:
+            entropies = branches.entropies(predicted) / logs.nonzero(branches.chances)
+            entropy_values = self.scores.entropy_weight(self.t + 1) * entropies
+        posteriors = posteriors_of(branches.table, predicted.weights, anywhere)
+        best = self.ahead.best(*lax.stop_gradient((posteriors, predicted.states, entropy_values)))
+        return jnp.where(arc.links >= 0, arc.links, best)
 
-    def _complete(
-        self, layer: Lattice, successor_scores: Float[Array, "states nodes"]
-    ) -> Int[Array, "nodes actions outcomes"]:
-        """Link each outcome whose belief was not kept to the node that suits it best."""
-        space = self.space
+    def _worth(
+        self, belief: SparseBelief, action: Scalar, arc: Arc
+    ) -> tuple[Array, Scalar, Scalar]:
+        """An action's channels, and the node and the state that it most probably leads to."""
+        predicted = self.flat.predict(belief, action)
+        worth = logs.expect(predicted.weights, self._on_arrival(action, arc, predicted.states), 1)
+        worth += logs.expect(belief.weights, self.linear.on_departure(belief.states, action), 1)
+        if self.scores.has_information:
+            worth += self.scores.channels.of_information(self._information(belief, action, arc))
 
-        def best_after(belief: SparseBelief, action: Array) -> Array:
-            predicted = space.predict(belief, action)
-            weighted = predicted.weights[:, None] * space.at(successor_scores, predicted)
-            best = lattice.best_column(by_outcome(space.emissions(action, predicted), weighted))
-            return jnp.where(space.chances(predicted, action) > 0, best, pick(generic, action))
+        branches = lax.stop_gradient(self.space.branches(predicted, action, arc.picked))
+        branch = logs.first_true(logs.near_largest(branches.chances)[1])
+        entry = lattice.best_column(predicted.weights * likelihood(branches.table, branch))
+        state = entry if predicted.states is None else pick(predicted.states, entry)
+        return worth, pick(arc.links, branch), state
 
-        def best_links(belief: SparseBelief) -> Array:
-            return lax.stop_gradient(jax.vmap(partial(best_after, belief))(self.problem.actions))
+    def _on_arrival(self, action: Scalar, arc: Arc, states: States) -> Array:
+        table = self.space.emissions(states, action, arc.picked)
+        return self.linear.on_arrival(states) + self.ahead.before_outcomes(table, arc.links, states)
 
-        def best_for_any_belief(action: Array) -> Array:
-            emissions = lax.stop_gradient(space.emissions(action))
-            return lattice.best_column(by_outcome(emissions, successor_scores))
+    def _information(self, belief: SparseBelief, action: Scalar, arc: Arc) -> Scalar:
+        """What the terms that are not linear add now, and the entropy that later nodes are owed."""
+        predicted = self.flat.predict(belief, action)
+        score = self.scores.information(self.space, self.t, belief, action, predicted)
+        if not self.ahead.width:
+            return score
+        entropies = self.space.branches(predicted, action, arc.picked).entropies(predicted)
+        owed = jnp.where(arc.links != BLOCK_POLICY, entropies, 0).sum()
+        return score + self.scores.entropy_weight(self.t + 1) * owed
 
-        # An outcome that this node rules out may still meet a belief that borrows its plan.
-        generic = jax.vmap(best_for_any_belief)(self.problem.actions)
-        chosen = lax.cond(
-            layer.overflowed,
-            lambda: space.map_used(best_links, lax.stop_gradient(layer.beliefs), layer.used),
-            lambda: jnp.broadcast_to(generic, layer.links.shape),
-        )
-        return jnp.where(layer.links >= 0, layer.links, chosen)
+    def alpha_vector(
+        self, belief: SparseBelief, block: Scalar, decisions: Decisions, exact: Bool[Array, ""]
+    ) -> Float[Array, "channels block_size"]:
+        """The plane that gives a node's worth at its own belief, with the right slope there.
 
-    def _decide(
-        self, belief: SparseBelief, links: Int[Array, "actions outcomes"]
-    ) -> tuple[_Worth, Decisions]:
-        """Choose at one node: the best action, or with `soft` a softmax of the action values."""
-        order, actions = self.problem.order, self.problem.actions
-        each = jax.vmap(partial(self._action_value, belief))(actions, links)
-        values = each.linear + each.information
-        merits = lax.stop_gradient(jnp.vstack([values + self.prior_score, each.tie_breaks.T]))
-        if self.soft:
-            policy = logs.softmax(logs.scale(self.problem.gamma, values) + self.log_prior)
-            # With every action forbidden, any one of them carries the −inf back.
-            policy = policy.at[0].add(policy.sum() == 0)
-            vector = logs.expect(policy[:, None], jax.vmap(self._alpha_vector)(actions, links), 0)
+        Equal beliefs share a node but not their derivatives, which the slope then carries.
+        """
+        scores, actions = self.scores, self.scores.problem.actions
+        states, in_block = self.flat.block_states(block)
+        own = self.flat.over_block(belief, block) if len(belief.weights) < len(in_block) else belief
+        # The tangent of an entropy is infinite at a probability of 0.
+        softened = SparseBelief(states, own.weights + in_block * logs.rounding(own.weights) / 16)
+        vector_of = partial(self._vector, softened)
+        worth = logs.expect(decisions.policy, decisions.worth, 1)
+        if scores.objective.soft:
+            vectors = jax.vmap(vector_of)(actions, decisions.arcs)
+            vector = logs.expect(decisions.policy[:, None, None], vectors, 0)
+            # A change of belief also shifts the softmax, which only a gradient should see.
+            advantages = logs.finite(decisions.worth[0]) - logs.finite(worth[0])
+            shifts = exact * scores.problem.gamma * decisions.policy * advantages
+            vector += jnp.tensordot(shifts, logs.finite(vectors), 1, precision="highest")
         else:
-            action = order.first_best(merits)
-            policy = jax.nn.one_hot(action, len(actions))
-            vector = self._alpha_vector(action, pick(links, action))
-        merit = lax.stop_gradient(order.delayed(logs.expect(policy, merits, 1)))
-        worth = _Worth(vector, logs.expect(policy, each.information), merit[1:])
-        return worth, Decisions(values, merits, policy, links, each.likely)
+            action = lattice.best_column(decisions.policy)
+            vector = vector_of(
+                action, jax.tree.map(lambda part: pick(part, action), decisions.arcs)
+            )
+        if not (scores.objective.soft or scores.has_information):
+            return vector
+        worth -= scores.channels.of_information(scores.entropy_weight(self.t) * own.entropy)
+        earliness = lax.stop_gradient(scores.entropy_weight(self.t) * own.entropy)
+        worth -= scores.channels.stack({"earliness": earliness})
+        shift = worth - logs.finite(logs.expect(own.weights, vector, 1))
+        # A −inf that the vector already holds belongs to some states only.
+        is_counted = logs.expect(own.weights, vector, 1) == -jnp.inf
+        return vector + jnp.where(is_counted, 0, shift)[:, None]
 
-    def _action_value(
-        self, belief: SparseBelief, action: Scalar, links: Int[Array, " outcomes"]
-    ) -> _ActionValue:
-        space, problem, ahead = self.space, self.problem, self.ahead.worth
-        predicted = space.predict(belief, action)
-        chances = space.chances(predicted, action)
-        later = space.before_outcomes(ahead.alpha_vectors, action, links, predicted)
-        linear = logs.expect(predicted.weights, space.at(self.scores.on_state, predicted) + later)
-        linear += logs.expect(
-            belief.weights, space.at(pick(self.scores.on_action, action, 1), belief)
-        )
-        information = jnp.where(self.log_prior[action] > -jnp.inf, 0.0, -jnp.inf)
-        if self.nonlinear:
-            blocks = [*scoring.as_previous([space.block(belief)]), space.block(predicted)]
-            local = scoring.LocalBelief(blocks, {edges.ACTION: action}, problem.schedule.sizes)
-            now = scoring.score(self.nonlinear, local, problem.step(self.t))
-            information += problem.discounted(self.t, now)
-            information += logs.expect(chances, pick(ahead.information_value, links))
-        goal_chance = logs.expect(predicted.weights, space.at(self.goal_chances, predicted))
-        tie_breaks = problem.order.merit(0, goal_chance)[1:]
-        tie_breaks += logs.expect(chances[:, None], pick(ahead.tie_breaks, links), 0)
-        return _ActionValue(
-            linear,
-            information,
-            tie_breaks,
-            pick(links, logs.first_true(logs.near_largest(lax.stop_gradient(chances))[1])),
-        )
+    def _vector(self, softened: SparseBelief, action: Scalar, arc: Arc) -> Array:
+        """The alpha vector of one action, up to a constant if there are information terms."""
+        scores, states = self.scores, softened.states
+        vector = self.flat.before_move(partial(self._on_arrival, action, arc), states, action)
+        vector += self.linear.on_departure(states, action)
+        if not scores.has_information:
+            return vector
 
-    def _alpha_vector(
-        self, action: Scalar, links: Int[Array, " outcomes"]
-    ) -> Float[Array, " states"]:
-        later = self.space.before_outcomes(self.ahead.worth.alpha_vectors, action, links)
-        vector = self.space.before_move(self.scores.on_state + later, action)
-        return vector + pick(self.scores.on_action, action, 1)
+        def surplus(weights: Array) -> Scalar:
+            belief = SparseBelief(states, weights)
+            owed = scores.entropy_weight(self.t) * belief.entropy
+            return logs.finite(self._information(belief, action, arc)) - owed
+
+        return vector + scores.channels.of_information(jax.grad(surplus)(softened.weights))

@@ -1,0 +1,1 @@
+"""Split the joint states into blocks, so that no belief has to span more than one."""
