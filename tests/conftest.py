@@ -6,6 +6,12 @@ import shapes
 
 from efevi import compilation
 
+# The tests spend their time compiling small programs, which is quicker without the optimisers.
+QUICK_COMPILATION = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):  # XLA ends the process at a flag that it does not know.
+    QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
+    QUICK_COMPILATION += " --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 shapes.check_package("efevi")

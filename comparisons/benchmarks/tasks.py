@@ -1,4 +1,4 @@
-"""Every planner on every task, with pymdp's tree searches wherever they can run."""
+"""The planners on the tasks, with pymdp's tree searches wherever they can run."""
 
 import itertools
 import math
@@ -20,18 +20,27 @@ from efevi.tasks import Task
 
 SEED = 2027
 PATIENCE = 5.0
-"""Seconds after which a planner that is not the task's default starts no more episodes."""
+"""Seconds after which pymdp starts no more episodes."""
+EPISODES = 100
+"""Of each planner that is not a task's default."""
 MAX_DENSE_ENTRIES = 2e8
 
 CASES: dict[str, tuple[Callable[[], Task], str, int]] = {
     "T-maze": (tasks.tmaze, "vmp", 300),
     "Stochastic maze": (tasks.stochastic_maze, "vmp", 500),
     "DoorKey 6 × 6, view 7": (lambda: tasks.doorkey(6, 7), "closed-loop", 100),
-    "DoorKey 8 × 8, view 3": (lambda: tasks.doorkey(8, 3), "closed-loop", 200),
+    "DoorKey 8 × 8, view 3": (lambda: tasks.doorkey(8, 3), "closed-loop", 100),
     "Wumpus, death costs 1": (tasks.wumpus, "closed-loop", 2000),
     "Wumpus, death costs 0": (lambda: tasks.wumpus(0), "closed-loop", 2000),
 }
 """How to build each task, its default planner, and the most episodes."""
+AT_SCALE: dict[str, tuple[Callable[[], Task], str, dict[str, Any]]] = {
+    "Reactivity Maze, horizon 3": (tasks.reactivity_maze, "default", {"horizon": 3}),
+    "Reactivity Maze, horizon 5": (tasks.reactivity_maze, "default", {}),
+    "Search": (tasks.search, "default", {}),
+    "RockSample(7, 8)": (tasks.rocksample, "closed-loop", {}),
+}
+"""Tasks that only their own planner plays, with its settings."""
 
 PUBLISHED = {
     ("Stochastic maze", "vmp"): "100% [1]",
@@ -126,9 +135,10 @@ def section() -> str:
     for name, (build, default, most) in CASES.items():
         task = build()
         for planner in ("vmp", "kl", "open-loop", "closed-loop"):
-            episodes = efevi.run_task(task, planner, episodes=most, seed=SEED)
+            count = most if planner == default else EPISODES
+            episodes = efevi.run_task(task, planner, episodes=count, seed=SEED)
             title = f"**{planner}**" if planner == default else planner
-            cells = _row(episodes, most, math.inf if planner == default else PATIENCE)
+            cells = _row(episodes, count, math.inf)
             rows.append([name, title, *cells, PUBLISHED.get((name, planner), "")])
             print(*rows[-1], flush=True)
         entries = sum(math.prod(t.shape) for t in (*task.model.A, *task.model.B))
@@ -139,6 +149,10 @@ def section() -> str:
             rows.append([name, title, *cells, ""])
             print(*rows[-1], flush=True)
         jax.clear_caches()
+    for name, (build, planner, settings) in AT_SCALE.items():
+        episodes = efevi.run_task(build(), planner, episodes=EPISODES, seed=SEED, **settings)
+        rows.append([name, f"**{planner}**", *_row(episodes, EPISODES, math.inf), ""])
+        print(*rows[-1], flush=True)
     header = [
         "Task",
         "Planner",

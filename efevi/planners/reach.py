@@ -4,6 +4,7 @@ The host finds the states, and compiled code makes the cut, so the model is neve
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -51,7 +52,7 @@ def find_reach(model: Model, belief: Belief, steps: int) -> Reach | None:
     if not (factors := _cuttable_factors(model)) or is_traced(belief):
         return None
     states = [
-        _padded(_reachable(table, belief.possible_states[f], steps)) if f in factors else None
+        _padded(reachable(table, belief.possible_states[f], steps)) if f in factors else None
         for f, table in enumerate(model.B)
     ]
     if all(kept is None for kept in states):
@@ -63,7 +64,7 @@ def find_reach(model: Model, belief: Belief, steps: int) -> Reach | None:
     return Reach(tuple(states), tuple(outcomes))
 
 
-def _reachable(table: Any, frontier: np.ndarray, steps: int) -> np.ndarray:
+def reachable(table: Any, frontier: np.ndarray, steps: float = math.inf) -> np.ndarray:
     """A breadth-first search from the states of `frontier`. Returns whether each was seen."""
     indices, probs = np.asarray(table.indices), np.asarray(table.probs)
     seen = np.zeros(table.size, bool)

@@ -15,7 +15,7 @@ from efevi.tasks.task import Cell, Look, Scene, Task
 SIDE, START, STEPS = 7, (0, 3), 60
 ROCKS = ((2, 0), (0, 1), (3, 1), (6, 3), (2, 4), (3, 4), (5, 5), (1, 6))
 NAMES = tuple(f"rock {number}" for number in range(1, len(ROCKS) + 1))
-CELLS = tuple(itertools.product(range(SIDE), repeat=2))
+CELLS = tuple(itertools.product(range(SIDE), range(SIDE)))
 MOVES = {"north": (0, 1), "east": (1, 0), "south": (0, -1), "west": (-1, 0)}
 ACTIONS = (*MOVES, *(f"check {number}" for number in range(1, len(ROCKS) + 1)), "sample")
 GONE, SAMPLE = len(CELLS), len(ACTIONS) - 1

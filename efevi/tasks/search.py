@@ -85,7 +85,7 @@ def _position(cell: Cell) -> Cell:
 def _scene(doors: int, state: Any, belief: Belief) -> Scene:
     tiles: dict[Cell, tuple[Look, str]] = {
         _position(cell): ("floor" if cell in CELLS else "wall", "")
-        for cell in itertools.product(range(SIDE), repeat=2)
+        for cell in itertools.product(range(SIDE), range(SIDE))
     }
     for gap, is_open in zip(GAPS[:doors], state[2:], strict=True):
         tiles[_position(gap)] = ("notable" if is_open else "bad", "")

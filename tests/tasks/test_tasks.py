@@ -116,3 +116,25 @@ def test_an_agent_crosses_gymnasiums_frozen_lake():
 def test_a_space_that_is_not_discrete_needs_a_translation():
     with pytest.raises(TypeError, match="Pass observe="):
         efevi.GymEnvironment(gymnasium.make("CartPole-v1")).reset(jax.random.key(0))
+
+
+def test_the_search_has_its_stated_rules():
+    model = tasks.search(doors=2).model
+    shut = {"cell": (2, 5), "door 1": "shut", "object": (4, 4)}
+    for door, moved in (("shut", 0), ("open", 0.9)):
+        after = efevi.update(model, shut | {"door 1": door}, None, "right")
+        assert after.named()["cell"][2, 6] == pytest.approx(moved)
+    seen = efevi.update(model, {"cell": (2, 5)}, {"detector": "fires", "door 1": "open"}).named()
+    assert seen["door 1"]["open"] == 1 and seen["door 2"]["open"] == pytest.approx(0.7)
+    near = efevi.update(model, {"cell": (0, 2)}, {"detector": "fires"}).named()["object"]
+    assert near[0, 4] == pytest.approx(0.8 / (0.8 + 11 * 0.1))
+
+
+def test_rocksample_has_its_stated_rules():
+    model = tasks.rocksample().model
+    checked = efevi.update(model, None, ["good"], "check 2")
+    assert checked["rock 2"][1] == pytest.approx((1 + 2 ** (-2 / 20)) / 2)
+    at_rock = {"cell": (0, 1), "rock 2": "good"}
+    assert efevi.update(model, at_rock, None, "sample")["rock 2"][0] == pytest.approx(1)
+    pays = efevi.plan(model, at_rock, horizon=1, epistemic=0).alternatives.efe
+    assert (-pays).tolist() == pytest.approx([0, 0, 0, -100, *[0] * 8, 10], abs=1e-3)

@@ -17,7 +17,7 @@ from efevi.planners.blocks import partition
 from efevi.planners.blocks.partition import Support
 from efevi.planners.blocks.record import Blocks
 from efevi.planners.hints import FEW_STATES
-from efevi.planners.reach import LARGE
+from efevi.planners.reach import LARGE, reachable
 from efevi.probability.tables import Sparse, column_probs
 from efevi.pytree import float_dtype, is_traced
 
@@ -60,7 +60,7 @@ def blocks_from(model: Model, belief: Belief | None) -> Blocks | None:
 
 def blocks_after_observing(model: Model) -> Blocks | None:
     """Blocks for every plan of an agent that starts from the prior, and misses no observation."""
-    found = _zeros_of(model) and _from_prior(model)
+    found = _from_prior(model) if _zeros_of(model) else None
     return found and _for_root(found, found.holds_first_posteriors)
 
 
@@ -146,7 +146,8 @@ def _find(zeros: _Zeros, start_bytes: bytes | None) -> _Found | None:
     )
     count = successors.shape[1]
     start = np.arange(count) if start_bytes is None else np.frombuffer(start_bytes, int)
-    states = np.flatnonzero(partition.reachable(successors, start))
+    moves = Sparse(successors, np.broadcast_to(1, successors.shape), count)
+    states = np.flatnonzero(reachable(moves, start))
     has_action = any(structure.A_action_dependencies)
     columns = structure.modality_actions[: None if has_action else 1]
     emitted = _joint_indices(structure, zeros.A, structure.A_dependencies, columns)
@@ -209,15 +210,21 @@ def _in_block_order(
     seen = support.arcs(np.arange(len(order)))[1] // actions
     branch_of = partition.colouring(np.broadcast_to(choices, seen.shape), seen, len(outcomes))
     sizes = np.bincount(block_of)
-    indices = (
-        *(states[order], block_of, np.r_[0, np.cumsum(sizes)]),
-        *(successors, slots, support.outcomes, outcomes, branch_of),
-    )
+    indices: dict[str, Any] = {
+        "joint_states": states[order],
+        "block_of": block_of,
+        "starts": np.r_[0, np.cumsum(sizes)],
+        "successors": successors,
+        "slots": slots,
+        "emitted": support.outcomes,
+        "joint_outcomes": outcomes,
+        "branch_of": branch_of,
+    }
     blocks = Blocks(
         zeros.A,
         zeros.B,
-        *(part.astype(np.int32) for part in indices),
-        is_start=is_start[order],
+        **jax.tree.map(lambda part: part.astype(np.int32), indices),
+        is_start=to_device(is_start[order]),
         largest=int(sizes.max()),
         num_slots=int(slots.max()) + 1,
         num_branches=int(branch_of.max()) + 1,

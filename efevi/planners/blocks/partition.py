@@ -28,16 +28,6 @@ class Support(NamedTuple):
         ) + actions
 
 
-def reachable(successors: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """Whether any sequence of actions can lead to each state from those of `start`."""
-    seen, frontier = np.zeros(successors.shape[1], bool), start
-    while frontier.size:
-        seen[frontier] = True
-        reached = successors[:, frontier]
-        frontier = np.unique(reached[~seen[reached]])
-    return seen
-
-
 def finest_blocks(support: Support, start: np.ndarray) -> np.ndarray | None:
     """Number the blocks of the finest partition in which every posterior lies within one.
 

@@ -70,7 +70,7 @@ class FlatModel:
         schedule, blocks = problem.schedule, problem.blocks
         self.sizes = sizes = sizes_of(problem)
         self.tables = JointTables(
-            schedule, list(schedule.transitions), states=blocks and blocks.joint_states
+            schedule, list(schedule.transitions), states=blocks.joint_states if blocks else None
         )
         reads_action = any(edges.ACTION in table.inputs for table in schedule.observations)
         emissions = self.tables.product(
@@ -161,15 +161,10 @@ class BeliefSpace:
     """
 
     def __init__(self, flat: FlatModel, is_root: bool) -> None:
-        self.flat, self.sizes, self._emissions = flat, flat.sizes, flat.emissions
-        self.num_branches = (
-            sizes.branches if (sizes := flat.sizes).picks_outcomes else sizes.outcomes
-        )
-        if isinstance(table := flat.emissions, Sparse) and not is_root:
-            self.num_branches = sizes.branches
-            self._emissions = Sparse(
-                pick(flat.branch_of, table.indices), table.probs, sizes.branches
-            )
+        sizes, table = flat.sizes, flat.emissions
+        if isinstance(table, Sparse) and not is_root:
+            table = Sparse(pick(flat.branch_of, table.indices), table.probs, sizes.branches)
+        self.flat, self.sizes, self._emissions = flat, sizes, table
         work = sizes.actions * sizes.emissions * sizes.entries
         self.nodes_per_chunk = int(np.clip(CHUNK_ENTRIES // work, *NODES_PER_CHUNK))
 

@@ -196,7 +196,7 @@ class ContingentPlan(Record):
             states, weights = self._joint_belief(step, node)
             _, outcomes, probs = self._arcs(states, self.action(step, node))
             chances = np.bincount(outcomes.ravel(), (probs * weights).ravel())
-            for number in np.flatnonzero(chances):
+            for number in np.flatnonzero(chances).tolist():
                 chance, target = float(chances[number]), self._next_node(step, node, number)
                 assert target is not None
                 reached[target] = reached.get(target, 0) + probability * chance

@@ -79,7 +79,7 @@ class ClosedLoop(Planner):
         scores = scores_of(problem)
         start = first_belief(scores)
         controller = _guarded(scores, find_controller(scores, start, self.width, self.rounds))
-        beliefs = controller.nodes.beliefs.weights if controller.nodes else []
+        beliefs = controller.nodes.beliefs.weights if controller.nodes else None
         exact = controller.exact & ~problem.underflow.may_miss_a_ban([start.weights, beliefs])
         method = Method.VALUE_ITERATION if scores.flat.sizes.is_seen else Method.CONTINGENT
         report = Report(method, exact, controller.dropped, fault=_fault(problem, start.weights))

@@ -78,7 +78,9 @@ def find_controller(scores: Scores, start: SparseBelief, width: int, rounds: int
 
     def improve(old: _Progress, number: Array) -> _Progress:
         new = traced_once(old.policy, old.successors, number)
-        merits = [problem.order.best(scores.merits(0, of.best.root.worth)) for of in (new, old)]
+        merits = [
+            problem.order.best(scores.merits(jnp.int32(0), of.best.root.worth)) for of in (new, old)
+        ]
         # Only the best plan's value is a bound by which to compare rounds.
         is_worse = (problem.order.first_best(jnp.stack(merits, 1)) == 1) & (number > 0)
         keep = partial(jnp.where, is_worse & (not scores.objective.soft))

@@ -10,7 +10,7 @@ A plan is worth several numbers, its *channels*, each of which adds up along the
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -60,7 +60,7 @@ class Channels:
         self.names = [name for name in wanted if wanted[name]]
         self._merit_entries = sum(list(wanted.values())[:3])
 
-    def stack(self, parts: dict[str, ArrayLike]) -> Array:
+    def stack(self, parts: Mapping[str, ArrayLike]) -> Array:
         """Channels that are not named are 0, and names that are not in use are left out."""
         zeros = jnp.zeros(jnp.broadcast_shapes(*map(jnp.shape, parts.values())))
         return jnp.stack([zeros + parts.get(name, 0) for name in self.names])
@@ -231,7 +231,7 @@ class LinearScores:
             }
             linear += 0 if "goal" in scores.channels.names else at_end
         linear = problem.discounted(self._t, linear)
-        return scores.channels.stack(parts | {"value": linear, "score": linear, "linear": linear})
+        return scores.channels.stack({**parts, "value": linear, "score": linear, "linear": linear})
 
     def on_departure(self, states: States, action: Scalar) -> Float[Array, " channels #entries"]:
         scores, problem = self._scores, self._scores.problem

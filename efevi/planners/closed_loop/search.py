@@ -154,8 +154,8 @@ class _Growth:
         following = self.space.map_used(child, (sources, visits), choice.used)
         following, links = self._by_block(following, choice.used, jnp.where(live, choice.node, -1))
         overflowed = choice.overflowed | jnp.any(flat.misses_outcomes & is_used)
-        overflowed = None if self.guide is None else overflowed
-        return (following, choice.used), links.reshape(shape), found.picked, overflowed, dropped
+        report = (None if self.guide is None else overflowed, dropped)
+        return (following, choice.used), links.reshape(shape), found.picked, *report
 
     def _predicted(self, node: _Node, action: Scalar) -> tuple[SparseBelief, SparseBelief]:
         """A node's belief and its MDP visits after an action."""
@@ -178,7 +178,7 @@ class _Growth:
         posteriors = column_probs(posteriors_of(table, belief.weights))
         states = at(jnp.arange(space.sizes.states, dtype=jnp.int32), belief.states)
         keys = tuple(sum_by_branch(table, key) for key in lattice.fingerprints(states, posteriors))
-        taken, matters = RANDOM_ACTIONS / self.problem.num_actions, jnp.array(True)
+        taken, matters = jnp.array(RANDOM_ACTIONS / self.problem.num_actions), jnp.array(True)
         if self.guide is not None:
             planned = self.guide.policy[node.earlier_node, action]
             taken += (1 - RANDOM_ACTIONS) * planned * (node.earlier_node != BLOCK_POLICY)
