@@ -41,7 +41,7 @@ from efevi.planners.weights import Weights, read_weights
 from efevi.probability import logs
 from efevi.pytree import Record, Result, anywhere_in_batch, is_traced, static
 
-LATE = 1 / 3
+LATE = 0.5
 """An agent gives up a deadline of its own that leaves less than this share of its goal's chance."""
 
 
@@ -102,7 +102,7 @@ class Agent(Record):
         True plans only to the end of a trial of `horizon` steps, and False lets the horizon recede.
         By default it recedes, unless the model has a goal. That agent counts down from `horizon`,
         and starts anew if the trial goes on. While the goal is out of reach in the steps left, or
-        three times as likely with more, it looks a whole horizon ahead.
+        twice as likely with more, it looks a whole horizon ahead.
     learning : Learning, optional
     steps : int, optional
         The length of a trial, in place of `countdown`. Each plan then has `horizon` steps or

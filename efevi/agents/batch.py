@@ -21,6 +21,7 @@ from efevi.model.inputs import to_device
 from efevi.model.model import Model, without_labels
 from efevi.planners.blocks.finding import blocks_after_observing, blocks_from
 from efevi.planners.default import default_planner
+from efevi.planners.hints import Hints
 from efevi.planners.plan import check_preference_rows, hints_for
 from efevi.planners.planner import uses_blocks
 from efevi.pytree import PyTree
@@ -119,11 +120,14 @@ def rollout(
 
     own_models = varied.get("model")
     length = max(n for n in range(1, TRIALS_PER_CALL + 1) if trials % n == 0)
-    program = Program(steps, length, after_trial, record)
     is_simulated = type(varied.get("environment", environment)) is Simulator
     acting = agent
     if own_models and agent.has_default_planner:
         acting = _with_one_planner(agent, own_models, agents)
+    planner = acting.planner or default_planner(acting.model, Hints())
+    is_uneven = not planner.has_fixed_work(acting.model, acting.horizon)
+    one_by_one = is_uneven and jax.default_backend() == "cpu"
+    program = Program(steps, length, after_trial, record, one_by_one)
     shared = (*_with_hints(acting, varied, is_simulated), environment, seed_words(seed))
     runs_users_code = after_trial or record or not is_simulated
     if not (runs_users_code or _with_largest(agent, varied).names_variables):

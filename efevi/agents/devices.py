@@ -1,31 +1,31 @@
-"""Map a function over rows, on every device of every process, with JAX's own sharding."""
+"""Map a rollout's program over rows, on every device of every process, with JAX's own sharding."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Traced
 
+from efevi.agents.program import Program
 from efevi.compilation import compiled
 from efevi.pytree import PyTree
 
 ROWS = "rows"
 
 
-def map_rows(function: Callable[[PyTree, PyTree], PyTree], shared: PyTree, rows: PyTree) -> PyTree:
-    """``function(shared, row)`` for each row, stacked as NumPy arrays.
+def map_rows(program: Program, shared: PyTree, rows: PyTree) -> PyTree:
+    """``program(shared, row)`` for each row, stacked as NumPy arrays.
 
-    `function` must be hashable, and the number of rows a multiple of the number of devices. Every
+    The number of rows must be a multiple of the number of devices. Every
     process passes the same values and gets all of the results.
     """
-    return jax.tree.map(np.asarray, _mapped(function, *_placed(shared, rows)))
+    return jax.tree.map(np.asarray, _mapped(program, *_placed(shared, rows)))
 
 
-def trace(function: Callable[[PyTree, PyTree], PyTree], shared: PyTree, rows: PyTree) -> Traced:
+def trace(program: Program, shared: PyTree, rows: PyTree) -> Traced:
     """What a call of `map_rows` would run. The call itself reuses this trace and compilation."""
-    return _mapped.trace(function, *_placed(shared, rows))
+    return _mapped.trace(program, *_placed(shared, rows))
 
 
 def _placed(shared: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
@@ -48,13 +48,15 @@ def _place(tree: PyTree, layout: PartitionSpec) -> PyTree:
     return jax.tree.map(place, tree)
 
 
-@compiled(static=1, group=lambda function, shared, rows: jax.tree.structure(shared))
-def _mapped(function: Callable[[PyTree, PyTree], PyTree], shared: PyTree, rows: PyTree) -> PyTree:
+@compiled(static=1, group=lambda program, shared, rows: jax.tree.structure(shared))
+def _mapped(program: Program, shared: PyTree, rows: PyTree) -> PyTree:
     def batched(shared: PyTree, rows: PyTree) -> PyTree:
         if len(jax.tree.leaves(rows)[0]) > 1:
-            return jax.vmap(function, (None, 0))(shared, rows)
+            if program.one_by_one:
+                return jax.lax.map(functools.partial(program, shared), rows)
+            return jax.vmap(program, (None, 0))(shared, rows)
         # Without vmap, a lone row takes only its own side of each branch.
-        return jax.tree.map(lambda x: x[None], function(shared, jax.tree.map(lambda x: x[0], rows)))
+        return jax.tree.map(lambda x: x[None], program(shared, jax.tree.map(lambda x: x[0], rows)))
 
     if jax.device_count() == 1:
         return batched(shared, rows)

@@ -27,6 +27,8 @@ class Program:
     trials: int
     after_trial: TrialHook | None
     record: TrialHook | None
+    one_by_one: bool
+    """Whether the agents on a device take turns, in place of running as a batch."""
 
     def changing(self, model: Model) -> dict[str, PyTree]:
         """The tables that each agent needs its own copy of: those with counts, and the counts."""

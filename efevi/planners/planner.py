@@ -35,6 +35,10 @@ class Planner:
         step = min(2 ** (horizon.bit_length() - 1) // self.horizons_per_doubling, MOST_PADDING)
         return horizon + -horizon % step
 
+    def has_fixed_work(self, model: Model, horizon: int) -> bool:
+        """Whether every plan takes the same work. If not, a batch would wait for its slowest."""
+        return self.shared_horizon(model, horizon) is None
+
     def solve(self, problem: Problem) -> tuple[Solution, Report]:
         """Pass the messages. This is traced, and must refuse first what would not fit in memory."""
         raise NotImplementedError

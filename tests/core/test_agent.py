@@ -20,7 +20,7 @@ def counted(seed=0, **extra):
 def test_each_way_of_choosing(choose):
     model = efevi.Model(**random_tables(3), action_prior=[0.2, 0.5, 0.3])
     truth = Oracle(model).enumerate(3)
-    agent = efevi.Agent(model, 3, choose=choose)
+    agent = efevi.Agent(model, 3, choose=choose, planner=efevi.OpenLoop())
     likeliest = truth.policy[0] if choose == "best" else truth.action_probs.argmax()
     assert agent.step(agent.reset(), None)[0].action == likeliest
 

@@ -207,7 +207,7 @@ def test_relabelling_states_moves_a_merged_plan_only_within_its_error():
     )
     assert first.method == "merged lattice"
     np.testing.assert_allclose(first.action_probs, second.action_probs, atol=1e-3)
-    assert first.efe == pytest.approx(second.efe, rel=1e-3)
+    assert first.efe == pytest.approx(float(second.efe), rel=1e-3)
 
 
 @pytest.mark.parametrize("planner", [None, efevi.VMP(), NARROW])

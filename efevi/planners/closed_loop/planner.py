@@ -67,6 +67,9 @@ class ClosedLoop(Planner):
     def layout(self, model: Model) -> Model:
         return layouts.with_sparse_tables(model)
 
+    def has_fixed_work(self, model: Model, horizon: int) -> bool:
+        return horizon <= 2
+
     def fits(self, model: Model, blocks: Blocks | None, support: int, horizon: int) -> bool:
         """Whether a plan is within the default limits, as far as the host can tell."""
         laid_out, horizon = self.layout(model), self.shared_horizon(model, horizon) or horizon

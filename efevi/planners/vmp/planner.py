@@ -71,6 +71,9 @@ class VMP(Planner):
     def form_for(self, model: Model) -> Form:
         return self.form or default_form(model)
 
+    def has_fixed_work(self, model: Model, horizon: int) -> bool:
+        return self.form_for(model) == "outcome"
+
     def layout(self, model: Model) -> Model:
         return layouts.with_index_moves(model)
 
