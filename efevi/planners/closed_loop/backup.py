@@ -187,13 +187,14 @@ class Backup:
             )
         if not (scores.objective.soft or scores.has_information):
             return vector
-        worth -= scores.channels.of_information(scores.entropy_weight(self.t) * own.entropy)
-        earliness = lax.stop_gradient(scores.entropy_weight(self.t) * own.entropy)
-        worth -= scores.channels.stack({"earliness": earliness})
-        shift = worth - logs.finite(logs.expect(own.weights, vector, 1))
-        # A −inf that the vector already holds belongs to some states only.
-        is_counted = logs.expect(own.weights, vector, 1) == -jnp.inf
-        return vector + jnp.where(is_counted, 0, shift)[:, None]
+        # Whoever follows this plan adds its own entropy back.
+        entropy_value = scores.entropy_weight(self.t) * own.entropy
+        worth -= scores.channels.of_information(entropy_value)
+        worth -= scores.channels.stack({"earliness": lax.stop_gradient(entropy_value)})
+        at_belief = logs.expect(own.weights, vector, 1)
+        # A −inf that the vector already holds belongs to some states only, so it is not spread.
+        shift = jnp.where(at_belief > -jnp.inf, worth - logs.finite(at_belief), 0)
+        return vector + shift[:, None]
 
     def _vector(self, softened: SparseBelief, action: Scalar, arc: Arc) -> Array:
         """The alpha vector of one action, up to a constant if there are information terms."""

@@ -124,8 +124,8 @@ class ContingentPlan(Record):
             link = _link(links[step - 1, node], picked, host.branch_of[outcome])
         else:
             link = -1
-        if link >= 0:
-            return link
+        if link >= 0 or host.block_actions is None:
+            return link if link >= 0 else None
         if step == 0:
             states = np.flatnonzero(host.start)
         else:

@@ -9,12 +9,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Scalar
 
 from efevi.planners import gradients, lattice
-from efevi.planners.closed_loop import following
 from efevi.planners.closed_loop.backup import Decisions
 from efevi.planners.closed_loop.beliefs import FlatModel, SparseBelief
 from efevi.planners.closed_loop.contingent import Choices, ContingentArrays
+from efevi.planners.closed_loop.expectations import Totals, expected_totals
 from efevi.planners.closed_loop.rounds import Controller, Nodes
 from efevi.planners.closed_loop.scores import Objective, Scores
+from efevi.planners.closed_loop.simulation import simulated_information
 from efevi.planners.closed_loop.state_policies import BlockPolicy
 from efevi.planners.closed_loop.successors import BLOCK_POLICY
 from efevi.planners.problem import Problem
@@ -112,9 +113,7 @@ class Branching(Solution):
         scores, plan = self._scores, self._plan
         return zeros_if(
             ~anywhere_in_batch(~plan.exact),
-            lambda: following.simulated_information(
-                scores, terms, first_belief(scores), plan, first
-            ),
+            lambda: simulated_information(scores, terms, first_belief(scores), plan, first),
         )
 
     def _earned(self, first: Scalar) -> Scalar:
@@ -130,9 +129,9 @@ class Branching(Solution):
         earned = jax.vmap(self._earned)(self.problem.actions)
         return -logs.expect(logs.softmax(self.posterior()[0]), earned)
 
-    def _totals(self, terms: list[Scores], first: Float[Array, " actions"]) -> following.Totals:
+    def _totals(self, terms: list[Scores], first: Float[Array, " actions"]) -> Totals:
         scores = self._scores
-        return following.expected_totals(scores, terms, first_belief(scores), self._plan, first)
+        return expected_totals(scores, terms, first_belief(scores), self._plan, first)
 
     def action_marginals(self) -> Array:
         return self._for_details._totals([], logs.softmax(self.posterior()[0])).actions

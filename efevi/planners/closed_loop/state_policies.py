@@ -34,6 +34,12 @@ class BlockPolicy(NamedTuple):
     probs: Float[Array, "*steps blocks actions"] | None
     """With the softmax backup on a state that is seen, what is followed in place of `actions`."""
 
+    def probs_in(self, blocks: Array, num_actions: int) -> Array:
+        """At one step, the probability of each action in some blocks."""
+        if self.probs is not None:
+            return pick(self.probs, blocks)
+        return jax.nn.one_hot(pick(self.actions, blocks), num_actions)
+
 
 def block_policy(scores: Scores) -> BlockPolicy:
     flat, problem = scores.flat, scores.problem
