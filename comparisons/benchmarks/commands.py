@@ -22,6 +22,7 @@ def measure() -> list[Timing]:
     once = [
         "efevi run doorkey --size 8 --view 3 --episodes 100",
         "efevi run wumpus --episodes 2000",
+        "efevi run search --episodes 100 --seed 2027",
     ]
     timings = []
     with tempfile.TemporaryDirectory() as folder:

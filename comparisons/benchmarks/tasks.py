@@ -23,6 +23,8 @@ PATIENCE = 5.0
 """Seconds after which pymdp starts no more episodes."""
 EPISODES = 100
 """Of each planner that is not a task's default."""
+TOO_SLOW = {"DoorKey 8 × 8, view 3", "Wumpus, death costs 1", "Wumpus, death costs 0"}
+"""Tasks on which the open loop takes so long that it gets only pymdp's patience."""
 MAX_DENSE_ENTRIES = 2e8
 
 CASES: dict[str, tuple[Callable[[], Task], str, int]] = {
@@ -138,7 +140,8 @@ def section() -> str:
             count = most if planner == default else EPISODES
             episodes = efevi.run_task(task, planner, episodes=count, seed=SEED)
             title = f"**{planner}**" if planner == default else planner
-            cells = _row(episodes, count, math.inf)
+            is_slow = planner == "open-loop" and name in TOO_SLOW
+            cells = _row(episodes, count, PATIENCE if is_slow else math.inf)
             rows.append([name, title, *cells, PUBLISHED.get((name, planner), "")])
             print(*rows[-1], flush=True)
         entries = sum(math.prod(t.shape) for t in (*task.model.A, *task.model.B))
