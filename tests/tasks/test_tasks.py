@@ -99,7 +99,7 @@ def test_the_agent_solves_doorkey():
 
 
 def test_the_wumpus_plan_earns_what_it_promises():
-    episodes = list(efevi.run_task(tasks.wumpus(), episodes=300, width=64))
+    episodes = list(efevi.run_task(tasks.wumpus(), episodes=300, width=128))
     promised, earned = -episodes[0].moments[0].plan.efe, efevi.score_episodes(episodes).total_reward
     assert promised > 0.15
     assert earned.low - 0.03 < promised < earned.high + 0.03
