@@ -84,7 +84,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Load the modules that need pymdp or Matplotlib only when they are used."""
-    if name in ("interop", "plots"):
+    """Load the modules that need pymdp, pandas or Matplotlib only when they are used."""
+    if name in ("fitting", "interop", "plots"):
         return importlib.import_module(f"efevi.{name}")
+    if name in ("fit", "recover", "replay"):
+        return getattr(importlib.import_module("efevi.fitting"), name)
     raise AttributeError(f"module 'efevi' has no attribute {name!r}")
