@@ -92,10 +92,15 @@ def _caption_size(scene: Scene) -> float:
     return min(11, 46 / len({x for x, _ in scene.tiles}))
 
 
-def _draw_world(axes: Axes, scene: Scene, trail: list[tuple[int, int]]) -> None:
+def draw_tiles(axes: Axes, scene: Scene) -> None:
+    """The cells of a scene and their captions, without the agent."""
     _draw_grid(axes, {cell: FILLS[look] for cell, (look, _) in scene.tiles.items()})
     for (x, y), (_, caption) in scene.tiles.items():
         axes.text(x, y + 0.33, caption, size=_caption_size(scene), color=INK, **CENTRED)
+
+
+def _draw_world(axes: Axes, scene: Scene, trail: list[tuple[int, int]]) -> None:
+    draw_tiles(axes, scene)
     axes.plot(*zip(*trail, strict=True), color=BLUE, alpha=0.4, linewidth=2.5)
     x, y = scene.agent
     if scene.heading is None:
