@@ -6,12 +6,13 @@ memory maps, and the system ends a process that has about 65,000 of those.
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable
-from typing import Generic
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Generic
 
 import jax
 import platformdirs
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn, find_top_trace
 
 from efevi.pytree import PyTree, Result
 
@@ -20,21 +21,91 @@ MOST_OPERATIONS = 60_000
 OPERATIONS_PER_PROGRAM = 200
 """What a program counts for besides its operations."""
 
+# Kernels this short take less time than waking a second thread for them.
+_ONE_THREAD = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# Loops this short gain nothing from vector code, or from a library of matrix products.
+_PLAIN_LOOPS: dict[str, Any] = {**_ONE_THREAD, "xla_cpu_experimental_ynn_fusion_type": ""}
+if jax.__version_info__ < (0, 11):
+    _PLAIN_LOOPS |= {"xla_cpu_use_fusion_emitters": False}
+CPU_OPTIONS: dict[float, dict[str, Any]] = {
+    2**9: {**_PLAIN_LOOPS, "xla_backend_optimization_level": 0},
+    2**12: {**_PLAIN_LOOPS, "xla_backend_optimization_level": 1},
+    2**18: {**_ONE_THREAD},
+    math.inf: {},
+}
+"""XLA's options for a program, by its *size*: a bound on the entries of its largest array."""
+
+
+class _OtherSizeError(Exception):
+    """The arguments belong with the code of another size, which the exception holds."""
+
 
 class _Program:
-    """One `jax.jit`. Dropping it frees its code."""
+    """One function's code, for any shapes. Dropping it frees that code."""
 
     def __init__(self, function: Callable[..., PyTree], static: tuple[Hashable, ...]) -> None:
         # The jitted function must not refer to `self`, or only the garbage collector could free it.
         uncounted: list[None] = []
 
-        @functools.wraps(function, assigned=["__name__"], updated=[])
         def traced(*arguments: PyTree) -> PyTree:
             uncounted.append(None)
             return function(*static, *arguments)
 
-        del traced.__wrapped__
-        self.run, self.uncounted, self.operations, self.last_call = jax.jit(traced), uncounted, 0, 0
+        traced.__name__ = function.__name__
+        self.plain, self.uncounted = jax.jit(traced), uncounted
+        self.operations, self.last_call = 0, 0
+        self.by_size: dict[float, Any] = {}
+        self.size = min(CPU_OPTIONS)
+
+    def use(self, how: Callable[..., Result], arguments: tuple[PyTree, ...]) -> Result:
+        """``how(jitted, arguments)``. Only an outermost `jit` may have options."""
+        if not is_eager() or not _is_on_cpu():
+            return how(self.plain, arguments)
+        size = self.size
+        while True:
+            if size not in self.by_size:
+                self.by_size[size] = _with_options(self.plain, size)
+            try:
+                return how(self.by_size[size], arguments)
+            except _OtherSizeError as error:
+                size = self.size = error.args[0]
+            except jax.errors.JaxRuntimeError as error:
+                if not _drop_refused_options(str(error)):
+                    raise
+                del self.by_size[size]
+
+
+def is_eager() -> bool:
+    """Whether no JAX transformation is under way, not even one that hides no value."""
+    return type(find_top_trace(())).__name__ == "EvalTrace"
+
+
+@functools.cache
+def _is_on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _with_options(plain: Any, size: float) -> Any:
+    """A `jit` with the options of one size, which refuses arguments that make another."""
+
+    def of_this_size(*arguments: PyTree) -> PyTree:
+        operations = _operations(plain.trace(*arguments).jaxpr)
+        arrays = (array for eqn in operations for array in (*eqn.invars, *eqn.outvars))
+        largest = max((getattr(array.aval, "size", 0) for array in arrays), default=0)
+        if (needed := min(bound for bound in CPU_OPTIONS if largest <= bound)) != size:
+            raise _OtherSizeError(needed)
+        return plain(*arguments)
+
+    of_this_size.__name__ = plain.__name__
+    return jax.jit(of_this_size, compiler_options=CPU_OPTIONS[size])
+
+
+def _drop_refused_options(message: str) -> bool:
+    """XLA's options come and go between its releases. Returns whether the message names one."""
+    refused = [(known, name) for known in CPU_OPTIONS.values() for name in known if name in message]
+    for known, name in refused:
+        del known[name]
+    return bool(refused)
 
 
 _programs: dict[Hashable, _Program] = {}
@@ -51,16 +122,17 @@ class Compiled(Generic[Result]):
 
     def __call__(self, *arguments: PyTree) -> Result:
         program, traced = self._program(arguments), arguments[self._static :]
-        result = program.run(*traced)
+        result = program.use(_call, traced)
         if program.uncounted:
             program.uncounted.clear()
-            program.operations += OPERATIONS_PER_PROGRAM + _count(program.run.trace(*traced).jaxpr)
+            operations = _operations(program.plain.trace(*traced).jaxpr)
+            program.operations += OPERATIONS_PER_PROGRAM + sum(1 for _ in operations)
             _drop_the_oldest()
         return result
 
     def trace(self, *arguments: PyTree) -> jax.stages.Traced:
         """What a call would run. The call itself then reuses this trace and its compilation."""
-        return self._program(arguments).run.trace(*arguments[self._static :])
+        return self._program(arguments).use(_trace, arguments[self._static :])
 
     def _program(self, arguments: tuple[PyTree, ...]) -> _Program:
         static = arguments[: self._static]
@@ -68,6 +140,14 @@ class Compiled(Generic[Result]):
         program = _programs.get(key) or _programs.setdefault(key, _Program(self._function, static))
         program.last_call = next(_calls)
         return program
+
+
+def _call(jitted: Any, arguments: tuple[PyTree, ...]) -> PyTree:
+    return jitted(*arguments)
+
+
+def _trace(jitted: Any, arguments: tuple[PyTree, ...]) -> jax.stages.Traced:
+    return jitted.trace(*arguments)
 
 
 def compiled(
@@ -81,10 +161,14 @@ def compiled(
     return lambda function: Compiled(function, static, group)
 
 
-def _count(jaxpr: Jaxpr) -> int:
+def _operations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """The operations of a program, with those in its loops and branches."""
-    inner = [part for eqn in jaxpr.eqns for part in jax.tree.leaves(list(eqn.params.values()))]
-    return len(jaxpr.eqns) + sum(_count(part) for part in inner if hasattr(part, "eqns"))
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for value in eqn.params.values():
+            for part in value if isinstance(value, tuple) else (value,):
+                if hasattr(part, "eqns"):
+                    yield from _operations(part)
 
 
 def _drop_the_oldest() -> None:

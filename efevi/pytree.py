@@ -55,6 +55,8 @@ def is_traced(tree: PyTree) -> bool:
     """Whether a JAX transformation hides any value in `tree` from the host."""
     if type(tree) in _PLAIN:
         return False
+    if isinstance(tree, jax.Array):
+        return isinstance(tree, jax.core.Tracer)
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 

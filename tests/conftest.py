@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -12,16 +13,31 @@ if jax.__version_info__ < (0, 11):  # XLA ends the process at a flag that it doe
     QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
     QUICK_COMPILATION += " --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
+for options in compilation.CPU_OPTIONS.values():
+    options.pop("xla_backend_optimization_level", None)
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 shapes.check_package("efevi")
+jax.config.update("jax_traceback_in_locations_limit", 0)
+# Tracing makes millions of small objects, and Python would search them all for cycles too often.
+gc.set_threshold(50_000, 20, 100)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """Neighbouring tests share compiled code, so each worker takes one long run of them."""
+    if config.getoption("dist", "no") == "load":
+        config.option.dist = "worksteal"
 
 
 @pytest.fixture(autouse=True, scope="session")
 def private_compile_cache(tmp_path_factory):
-    """Commands under test must not write to the user's cache folder."""
-    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("jax")))
-    jax.config.update("jax_compilation_cache_dir", folder)
+    """Commands under test must not write to the user's cache folder.
+
+    This process writes to none, since it would hardly ever read what it wrote.
+    """
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("jax")))
+    jax.config.update("jax_enable_compilation_cache", False)
 
 
 @pytest.fixture

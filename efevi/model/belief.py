@@ -1,7 +1,7 @@
 """A belief about the hidden states, and the ways that a user may give one."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from efevi.probability.joint import Axes, Block, marginal
 from efevi.pytree import Record, is_traced, static, visible
 
 DIAGNOSTICS = ("free_energy", "inaccuracy", "status")
+_NO_DIAGNOSTICS = np.broadcast_to(0.0, len(DIAGNOSTICS))
 
 
 class Belief(Record):
@@ -46,7 +47,7 @@ class Belief(Record):
     structure: Structure = static()
     exact: bool = static()
 
-    @cached_property
+    @property
     def _numbers(self) -> Any:
         return visible(self.diagnostics)
 
@@ -99,6 +100,14 @@ class Belief(Record):
                 block.axes, (np.asarray(block.values) > -np.inf).nonzero(), strict=True
             )
         }
+
+    def is_known(self, factor: int) -> bool | None:
+        """Whether only one state of a factor is possible, or None if tracing hides that."""
+        for block in self.log_blocks:
+            if factor in block.axes and not isinstance(block.values, jax.core.Tracer):
+                states = (np.asarray(block.values) > -np.inf).nonzero()[block.axes.index(factor)]
+                return len(states) > 0 and not np.count_nonzero(states != states[0])
+        return None
 
     @cached_property
     def marginals(self) -> list[Array]:
@@ -169,32 +178,34 @@ def read_belief(model: Model, belief: Any) -> Belief:
                 raise ValueError(f"The belief has factors of sizes {found}, the model {wanted}.")
         return belief
     given = per_variable(model.structure, "belief", belief, model.D)
-    vectors = list(map(_read_vector, factors, given))
-    return _independent(model, vectors)
+    return _independent(model, map(_read_logs, factors, given))
 
 
 @remembered
 def _prior(model: Model) -> Belief:
-    return to_device(_independent(model, model.D))
+    return to_device(_independent(model, map(_logs, model.D)))
 
 
-def _independent(model: Model, vectors: Sequence[ArrayLike]) -> Belief:
-    """The product of one distribution per factor. Values that the host can see stay visible."""
+def _independent(model: Model, log_vectors: Iterable[ArrayLike]) -> Belief:
+    """The product of one distribution per factor."""
+    blocks = [Block((factor,), values) for factor, values in enumerate(log_vectors)]
+    return Belief(tuple(blocks), _NO_DIAGNOSTICS, model.structure, True)
+
+
+def _logs(probs: ArrayLike) -> ArrayLike:
+    """Values that the host can see stay visible."""
+    if is_traced(probs):
+        return logs.log(jnp.asarray(probs, float))
     with np.errstate(divide="ignore"):
-        blocks = [
-            Block((f,), logs.log(jnp.asarray(q, float)) if is_traced(q) else np.log(q, dtype=float))
-            for f, q in enumerate(vectors)
-        ]
-    return Belief(tuple(blocks), np.zeros(len(DIAGNOSTICS)), model.structure, True)
+        return np.log(probs, dtype=float)
 
 
-def _read_vector(factor: Variable, vector: Any) -> ArrayLike:
+def _read_logs(factor: Variable, vector: Any) -> ArrayLike:
     """A short plain array gets a quick check, as the full one would take longer than its plan."""
     is_array = type(vector) is np.ndarray or isinstance(vector, jax.Array)
     is_short = is_array and vector.shape == (factor.size,) and factor.size <= 64
     if is_short and not isinstance(vector, jax.core.Tracer):
-        array = np.asarray(vector)
-        values = array.tolist()
+        values = np.asarray(vector).tolist()
         if abs((total := sum(values)) - 1) <= SUM_TOLERANCE and min(values) >= 0:
-            return array if total == 1 else np.array(values) / total
-    return read_distribution(f"belief[{factor.name}]", factor, vector)
+            return np.array([math.log(p / total) if p else -math.inf for p in values])
+    return _logs(read_distribution(f"belief[{factor.name}]", factor, vector))

@@ -65,16 +65,15 @@ def _has_bans(model: Model) -> bool:
 
 def is_path_certain(model: Model, belief: Belief) -> bool | None:
     """One fact against it settles the matter, even if others are hidden."""
-    facts, possible = set(layouts.has_sure_moves(model)), belief.possible_states
-    for factor in model.structure.chain:
-        facts.add(len(possible[factor]) == 1 if factor in possible else None)
+    if False in (facts := layouts.has_sure_moves(model)):
+        return False
+    facts = [*facts, *map(belief.is_known, model.structure.chain)]
     return False if False in facts else None if None in facts else True
 
 
 def is_certain(model: Model, belief: Belief) -> bool:
     """Whether the host can see that nothing is hidden, and that no action has a random effect."""
-    is_known = all(len(belief.possible_states.get(f, ())) == 1 for f in range(len(model.B)))
-    return is_known and bool(is_path_certain(model, belief))
+    return all(map(belief.is_known, range(len(model.B)))) and bool(is_path_certain(model, belief))
 
 
 def support_bound(model: Model, belief: Belief) -> int:

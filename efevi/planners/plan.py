@@ -15,11 +15,12 @@ from efevi.model.model import Model, remembered, without_labels
 from efevi.planners import default
 from efevi.planners.blocks.finding import blocks_from
 from efevi.planners.blocks.record import Blocks
-from efevi.planners.hints import Hints, find_hints, is_certain
+from efevi.planners.hints import Hints, find_hints, is_certain, is_path_certain
+from efevi.planners.layouts import has_sure_moves
 from efevi.planners.planner import Planner, check_planner, uses_blocks
 from efevi.planners.problem import EPISTEMIC_TERMS, MOST_STEPS, Inputs, Options
-from efevi.planners.questions import summarise
-from efevi.planners.reach import find_reach
+from efevi.planners.questions import Solved, summarise
+from efevi.planners.reach import cuttable_factors, find_reach
 from efevi.planners.result import Plan
 from efevi.planners.ties import Ties, check_ties
 from efevi.planners.weights import Weights, read_weights
@@ -140,38 +141,35 @@ def make_plan(
     time: ArrayLike | None,
     blocks: Blocks | None = None,
 ) -> Plan:
-    """`plan` on checked arguments. This is the one place that decides what runs.
+    """`plan` on checked arguments. `blocks` stand in for those that a traced model hides."""
+    options, inputs = pose(model, belief, weights, nodes, settings, steps_left, time, blocks)
+    return as_plan(summarise(options, inputs), options, inputs, model, belief, settings.horizon)
 
-    It finds the hints, chooses the planner and the horizon whose code runs, and strips the model of
-    all that compiled code need not know. `blocks` stand in for those that a traced model hides.
-    """
-    horizon, named = settings.horizon, settings.planner
-    hints = settings.hints or hints_for(model, belief, weights, named)
-    planner = named or default.default_planner(model, hints)
+
+def pose(
+    model: Model,
+    belief: Belief,
+    weights: Weights,
+    nodes: tuple[Node, ...],
+    settings: Settings,
+    steps_left: ArrayLike | None,
+    time: ArrayLike | None,
+    blocks: Blocks | None = None,
+) -> tuple[Options, Inputs]:
+    """The question that compiled code gets. This is the one place that decides what runs."""
+    horizon = settings.horizon
+    hints = settings.hints or hints_for(model, belief, weights, settings.planner)
     steps = min(horizon, _if_visible(steps_left, horizon))
-    check_preference_rows(model, _if_visible(time, 0) + steps)
-    keeps_labels = names_variables(nodes, settings.without)
-    tables, shared_horizon = _prepared(model, planner, horizon, hints.has_novelty, keeps_labels)
+    if model.preference_rows:
+        check_preference_rows(model, _if_visible(time, 0) + steps)
+    options, tables, shares_code = _prepared(model, settings, hints, bool(nodes))
     if is_traced(steps_left):
         steps_left = jnp.minimum(jnp.asarray(steps_left), min(horizon, MOST_STEPS))
-    elif shared_horizon or steps_left is not None:
+    elif shares_code or steps_left is not None:
         steps_left = np.int32(min(steps, MOST_STEPS))
-    decides_later = not named and default.must_decide_later(model, hints, horizon)
-    options = Options(
-        planner,
-        hints._replace(has_bans=True) if nodes else hints,
-        shared_horizon or horizon,
-        settings.without,
-        settings.factorised,
-        settings.ties,
-        settings.memory_limit,
-        # These two are always traced, so they cannot wait to see whether a search is needed.
-        may_search=decides_later or settings.hints is not None,
-        decides_later=decides_later,
-    )
-    if blocks is None and settings.hints is None and uses_blocks(planner):
+    if blocks is None and settings.hints is None and uses_blocks(options.planner):
         blocks = blocks_from(model, belief)
-    inputs = Inputs(
+    return options, Inputs(
         tables,
         belief.log_blocks,
         weights.packed,
@@ -185,12 +183,30 @@ def make_plan(
         model if nodes else None,
         belief.fault,
     )
-    summary, stored, needs_search = summarise(options, inputs)
+
+
+def is_posed_alike_after_filtering(model: Model, belief: Belief, planner: Planner | None) -> bool:
+    """Whether `pose` decides the same for this belief as for any that it may be filtered to.
+
+    A path that is certain stays so, and one that moves by chance never is. Supports, blocks and
+    the states in reach all change.
+    """
+    wanted = (planner or default.IF_CERTAIN).wanted_hints
+    if cuttable_factors(model) or any(hint != "is_path_certain" for hint in wanted):
+        return False
+    return not wanted or False in has_sure_moves(model) or bool(is_path_certain(model, belief))
+
+
+def as_plan(
+    solved: Solved, options: Options, inputs: Inputs, model: Model, belief: Belief, horizon: int
+) -> Plan:
+    """The plan that `summarise` found, after a search if it needs one."""
+    summary, stored, needs_search = solved
     # A search takes seconds to compile, so it is left out until a plan turns out to need it.
     if needs_search is not None and (is_traced(needs_search) or needs_search):
         options = options._replace(may_search=True)
         summary, stored, _ = summarise(options, inputs)
-    is_exact = belief.exact or settings.factorised
+    is_exact = belief.exact or options.factorised
     return Plan(summary, stored, inputs, options, model.structure, horizon, is_exact)
 
 
@@ -210,14 +226,32 @@ def _if_visible(number: Any, otherwise: int) -> int:
 
 @remembered
 def _prepared(
-    model: Model, planner: Planner, horizon: int, has_novelty: bool, keeps_labels: bool
-) -> tuple[Model, int | None]:
-    """The tables that a plan reads, in the planner's layout, and its `shared_horizon`."""
-    unread = ("D", "pD", "history") + (() if has_novelty else ("pA", "pB"))
-    tables = planner.layout(model).with_tables(**dict.fromkeys(unread))
-    return tables if keeps_labels else without_labels(tables), planner.shared_horizon(
-        model, horizon
+    model: Model, settings: Settings, hints: Hints, has_nodes: bool
+) -> tuple[Options, Model, bool]:
+    """What runs, the tables that it reads, and whether other horizons share its code.
+
+    The tables are in the planner's layout, and stripped of all that compiled code need not know.
+    """
+    horizon, named = settings.horizon, settings.planner
+    planner = named or default.default_planner(model, hints)
+    shared_horizon = planner.shared_horizon(model, horizon)
+    decides_later = not named and default.must_decide_later(model, hints, horizon)
+    options = Options(
+        planner,
+        hints._replace(has_bans=True) if has_nodes else hints,
+        shared_horizon or horizon,
+        settings.without,
+        settings.factorised,
+        settings.ties,
+        settings.memory_limit,
+        # These two are always traced, so they cannot wait to see whether a search is needed.
+        may_search=decides_later or settings.hints is not None,
+        decides_later=decides_later,
     )
+    unread = ("D", "pD", "history") + (() if hints.has_novelty else ("pA", "pB"))
+    tables = planner.layout(model).with_tables(**dict.fromkeys(unread))
+    keeps_labels = has_nodes or names_variables((), settings.without)
+    return options, tables if keeps_labels else without_labels(tables), bool(shared_horizon)
 
 
 def read_names(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -44,6 +44,10 @@ class Stored(Record):
     messages: PyTree
 
 
+Solved = tuple[Summary, Stored | None, Array | None]
+"""A summary, its solution and `Report.needs_search`."""
+
+
 class Alternatives(NamedTuple):
     """The best plan that starts with each action. Axis 0 is that action.
 
@@ -61,8 +65,8 @@ class Alternatives(NamedTuple):
 
 
 @compiled(static=1, group=lambda options, inputs: inputs.model.structure)
-def summarise(options: Options, inputs: Inputs) -> tuple[Summary, Stored | None, Array | None]:
-    """Solve a question. Returns its summary, its solution and `Report.needs_search`."""
+def summarise(options: Options, inputs: Inputs) -> Solved:
+    """Solve a question."""
     if options.decides_later:
         return _by_either_planner(lambda *asked: summarise(*asked)[0], options, inputs), None, None
     problem = problem_of(options, inputs)

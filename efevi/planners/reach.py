@@ -41,7 +41,7 @@ def _is_cuttable(table: Table) -> bool:
 
 
 @remembered
-def _cuttable_factors(model: Model) -> list[int]:
+def cuttable_factors(model: Model) -> list[int]:
     if model.pA is not None or model.pB is not None:
         return []
     return [f for f, b in enumerate(model.B) if _is_cuttable(b) and model.B_dependencies[f] == (f,)]
@@ -49,7 +49,7 @@ def _cuttable_factors(model: Model) -> list[int]:
 
 def find_reach(model: Model, belief: Belief, steps: int) -> Reach | None:
     """What `steps` actions can reach, or None if that is hidden or would not cut much."""
-    if not (factors := _cuttable_factors(model)) or is_traced(belief):
+    if not (factors := cuttable_factors(model)) or is_traced(belief):
         return None
     states = [
         _padded(reachable(table, belief.possible_states[f], steps)) if f in factors else None
