@@ -28,7 +28,6 @@ _PLAIN_LOOPS: dict[str, Any] = {**_ONE_THREAD, "xla_cpu_experimental_ynn_fusion_
 if jax.__version_info__ < (0, 11):
     _PLAIN_LOOPS |= {"xla_cpu_use_fusion_emitters": False}
 CPU_OPTIONS: dict[float, dict[str, Any]] = {
-    2**9: {**_PLAIN_LOOPS, "xla_backend_optimization_level": 0},
     2**12: {**_PLAIN_LOOPS, "xla_backend_optimization_level": 1},
     2**18: {**_ONE_THREAD},
     math.inf: {},
@@ -98,6 +97,14 @@ def _with_options(plain: Any, size: float) -> Any:
 
     of_this_size.__name__ = plain.__name__
     return jax.jit(of_this_size, compiler_options=CPU_OPTIONS[size])
+
+
+def compile_tiny_programs_quickly() -> None:
+    """Leave out LLVM's optimiser where arrays are tiny, which suits a process that ends soon.
+
+    It takes most of their compile time, and would win that back only after thousands of calls.
+    """
+    CPU_OPTIONS[2**9] = {**CPU_OPTIONS[2**12], "xla_backend_optimization_level": 0}
 
 
 def _drop_refused_options(message: str) -> bool:

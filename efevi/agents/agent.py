@@ -1,5 +1,6 @@
 """An agent as pure functions of its state: filter, plan, choose, learn."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
@@ -13,10 +14,20 @@ import numpy as np
 from jax import Array, lax
 
 from efevi.agents.default import planner_for
-from efevi.compilation import compiled
+from efevi.compilation import compiled, is_eager
 from efevi.errors import Status, check_number, check_option, check_type, whole_number
 from efevi.graph.nodes import Node
-from efevi.inference.filtering import check_joint_states, check_possible, filter_step, prior_belief
+from efevi.inference.filtering import (
+    Action,
+    Filtered,
+    as_belief,
+    check_joint_states,
+    check_possible,
+    filter_step,
+    filtered_blocks,
+    prior_belief,
+    tables_to_filter,
+)
 from efevi.inference.learning import Learning, learn_step, learn_trial
 from efevi.model.belief import Belief, read_belief
 from efevi.model.counts import first_counts
@@ -33,16 +44,31 @@ from efevi.model.model import Model
 from efevi.planners.blocks.finding import blocks_from
 from efevi.planners.blocks.record import Blocks
 from efevi.planners.hints import Hints
-from efevi.planners.plan import Settings, make_plan, names_variables, read_names, read_nodes
+from efevi.planners.plan import (
+    Settings,
+    as_plan,
+    is_posed_alike_after_filtering,
+    names_variables,
+    pose,
+    read_names,
+    read_nodes,
+)
 from efevi.planners.planner import Planner, check_planner, uses_blocks
+from efevi.planners.problem import Inputs, Options
+from efevi.planners.questions import Solved, summarise
 from efevi.planners.result import Plan
 from efevi.planners.ties import Ties, check_ties
 from efevi.planners.weights import Weights, read_weights
 from efevi.probability import logs
+from efevi.probability.tables import Table
 from efevi.pytree import Record, Result, anywhere_in_batch, is_traced, static
 
 LATE = 0.5
 """An agent gives up a deadline of its own that leaves less than this share of its goal's chance."""
+_NO_ACTION = np.int32(MISSING)
+
+Event = tuple[Belief, Observation, Action]
+"""What one step of the filter takes: the belief before, what was seen, and the action between."""
 
 
 class AgentState(Record):
@@ -204,7 +230,7 @@ class Agent(Record):
         model = model or self.model
         if self.learning is not None and model is not self.model:
             self.learning.check_counts(model)
-        return AgentState(model, prior_belief(model), np.int32(MISSING), np.int32(0))
+        return AgentState(model, prior_belief(model), _NO_ACTION, np.int32(0))
 
     def step(
         self, state: AgentState, observation: Any, key: Array | None = None
@@ -215,7 +241,31 @@ class Agent(Record):
         out-of-range observation until `reset`, and the state and its plans keep that `status`.
         `key` is needed only to sample.
         """
-        return self.step_by(partial(self.decide, key=key), state, observation)
+        event = _read_event(state, observation)
+        if (both := self._in_one_call(state, event)) is None:
+            return self.step_by(partial(self.decide, key=key), state, event[1])
+        belief, made = both
+        informed = AgentState(state.model, belief, _NO_ACTION, state.time)
+        action = self._choice_from(made, informed, key).action
+        return AgentState(self._learned(state.model, event), belief, action, state.time + 1), made
+
+    def _in_one_call(self, state: AgentState, event: Event) -> tuple[Belief, Plan] | None:
+        """The posterior and its plan, or None if the step needs the host between the two."""
+        model, (before, seen, action) = state.model, event
+        # A second plan would need code of its own, so both may as well use that.
+        may_plan_twice = self._renews_deadline or self._sharpens
+        if may_plan_twice or not is_eager() or type(self) is not Agent or before.fault is not None:
+            return None
+        if not is_posed_alike_after_filtering(model, before, self.planner_to_ask):
+            return None
+        moves = tables_to_filter(model, seen, action).B
+        options, inputs = self._pose(state, before, self._steps_left(state))
+        filtered, solved = _filter_and_solve(options, inputs, moves, seen, action)
+        belief = as_belief(filtered, model, before)
+        if belief.fault is not None:
+            return None
+        inputs = inputs._replace(log_belief=belief.log_blocks)
+        return belief, as_plan(solved, options, inputs, model, belief, self.horizon)
 
     def observe(self, state: AgentState, observation: Any) -> AgentState:
         """Filter and learn, without choosing. A trial's last observation needs only this.
@@ -232,23 +282,18 @@ class Agent(Record):
         observation: Any,
     ) -> tuple[AgentState, Result]:
         """`step` with another function in place of `decide`. Every episode takes its steps here."""
-        check_type("state", state, AgentState, "the AgentState that reset or step returned")
-        model, structure = state.model, state.model.structure
-        seen = read_observation(structure, observation)
-        # A missing action is passed as one, so that all steps share compiled code.
-        event = (
-            read_belief(model, state.belief),
-            seen,
-            read_action_if_any(structure, state.action),
-        )
+        event, model = _read_event(state, observation), state.model
         filtered = filter_step(model, *event)
         belief = filtered.with_fault(event[0].fault)
         # As in pymdp, a plan does not yet use what its own observation has taught.
-        chosen, result = decide(AgentState(model, belief, np.int32(MISSING), state.time))
+        chosen, result = decide(AgentState(model, belief, _NO_ACTION, state.time))
         check_possible(filtered, model, *event)
-        if self.learning is not None and self.learning.when == "step":
-            model = learn_step(model, *event, self.learning, first_counts(self.model.history))
-        return AgentState(model, belief, chosen.action, chosen.time), result
+        return AgentState(self._learned(model, event), belief, chosen.action, chosen.time), result
+
+    def _learned(self, model: Model, event: Event) -> Model:
+        if self.learning is None or self.learning.when != "step":
+            return model
+        return learn_step(model, *event, self.learning, first_counts(self.model.history))
 
     def decide(self, state: AgentState, key: Array | None = None) -> tuple[AgentState, Plan]:
         """Plan from the present belief and choose an action."""
@@ -257,29 +302,30 @@ class Agent(Record):
 
     def choice(self, state: AgentState, key: Array | None = None) -> Choice:
         """What `decide` chooses, and how."""
-        made = self.plan(state)
+        return self._choice_from(self.plan(state), state, key)
+
+    def _choice_from(self, made: Plan, state: AgentState, key: Array | None) -> Choice:
         if not self.sample:
             action, probs = made.action if self.choose == "best" else made.mode, made.action_probs
         elif key is None:
             raise ValueError("An agent that samples needs a key, such as jax.random.key(0).")
-        elif self.choose == "marginal":
-            action, probs = _draw(key, made.log_action_probs, self.alpha)
         else:
-            is_unchanged = not is_traced(self.alpha) and self.alpha == 1
-            sharpened = made if is_unchanged else self._sharpened(state)
-            action, probs = _draw(key, sharpened.log_action_probs, 1.0)
+            action, probs = _draw(key, *self.to_draw_from(state, made))
         if is_traced(action):
             return Choice(jnp.where(made.status == 0, action, MISSING), probs, made)
         return Choice(np.int32(MISSING if made.status else np.asarray(action)), probs, made)
 
+    def to_draw_from(self, state: AgentState, made: Plan) -> tuple[Array, Any]:
+        """The log-probabilities that sampling uses, and the power to which it raises them."""
+        if self.choose == "marginal":
+            return made.log_action_probs, self.alpha
+        is_unchanged = not is_traced(self.alpha) and self.alpha == 1
+        return (made if is_unchanged else self._sharpened(state)).log_action_probs, 1.0
+
     def plan(self, state: AgentState) -> Plan:
         """The plan from a state. If none exists, its `status` says so."""
-        if (steps := self.trial_steps) is not None:
-            if not is_traced(state.time) and state.time >= steps:
-                raise ValueError(f"The trial's {steps} steps are used up. Call reset().")
-            return self._plan(state, steps - state.time)
         if not self._renews_deadline:
-            return self._plan(state, None)
+            return self._plan(state, self._steps_left(state))
 
         steps_left = self.horizon - state.time % self.horizon
         made = self._plan(state, steps_left)
@@ -297,8 +343,21 @@ class Agent(Record):
             return unless_late() if may_be_late else made
         return lax.cond(anywhere_in_batch(may_be_late), unless_late, lambda: made)
 
+    def _steps_left(self, state: AgentState) -> Any:
+        """The steps that the trial has left, or None if the agent knows of no end."""
+        if (steps := self.trial_steps) is None:
+            return None
+        if not is_traced(state.time) and state.time >= steps:
+            raise ValueError(f"The trial's {steps} steps are used up. Call reset().")
+        return steps - state.time
+
     def _plan(self, state: AgentState, steps_left: Any) -> Plan:
-        model, belief = state.model, read_belief(state.model, state.belief)
+        belief = read_belief(state.model, state.belief)
+        posed = self._pose(state, belief, steps_left)
+        return as_plan(summarise(*posed), *posed, state.model, belief, self.horizon)
+
+    def _pose(self, state: AgentState, belief: Belief, steps_left: Any) -> tuple[Options, Inputs]:
+        model = state.model
         settings = Settings(
             self.horizon,
             self.planner_to_ask,
@@ -308,11 +367,16 @@ class Agent(Record):
             hints=self.hints,
         )
         blocks = self.blocks
-        if self.hints is None and is_traced((model.A, model.B)) and uses_blocks(self.planner):
+        if self.hints is None and uses_blocks(self.planner) and is_traced((model.A, model.B)):
             blocks = blocks_from(self.model, None)
-        return make_plan(
+        return pose(
             model, belief, self.weights(), self.nodes, settings, steps_left, state.time, blocks
         )
+
+    @property
+    def _sharpens(self) -> bool:
+        """Whether a choice is drawn from another plan than the agent's own."""
+        return self.sample and self.choose == "best" and (is_traced(self.alpha) or self.alpha != 1)
 
     def _sharpened(self, state: AgentState) -> Plan:
         """The plan whose posterior over sequences is this agent's to the power alpha."""
@@ -320,7 +384,9 @@ class Agent(Record):
         if model.action_prior is not None:
             prior = logs.softmax(logs.scale(self.alpha, logs.log(model.action_prior)))
             model = model.with_tables(action_prior=prior)
-        return self.replace(gamma=self.gamma * self.alpha).plan(state.replace(model=model))
+        sharper = copy.copy(self)  # `replace` would check the model again.
+        sharper.__dict__["gamma"] = self.gamma * self.alpha
+        return sharper.plan(state.replace(model=model))
 
     def finish(self, state: AgentState, observations: Any, actions: Any) -> Model:
         """The model after a trial, given all its observations and the actions between them."""
@@ -336,6 +402,23 @@ class Agent(Record):
         if not is_traced((model, seen, actions)):
             _check_trial(model, seen, actions)
         return learn_trial(model, seen, actions, self.learning, first_counts(self.model.history))
+
+
+def _read_event(state: AgentState, observation: Any) -> Event:
+    check_type("state", state, AgentState, "the AgentState that reset or step returned")
+    structure = state.model.structure
+    seen = read_observation(structure, observation)
+    # A missing action is passed as one, so that all steps share compiled code.
+    return read_belief(state.model, state.belief), seen, read_action_if_any(structure, state.action)
+
+
+@compiled(static=1, group=lambda options, inputs, *_: inputs.model.structure)
+def _filter_and_solve(
+    options: Options, inputs: Inputs, moves: tuple[Table, ...], seen: Observation, action: Action
+) -> tuple[Filtered, Solved]:
+    """Filter the belief of `inputs`, with B as the filter takes it, and plan from the posterior."""
+    filtered = filtered_blocks(inputs.model.with_tables(B=moves), inputs.log_belief, seen, action)
+    return filtered, summarise(options, inputs._replace(log_belief=filtered[0]))
 
 
 def _either(flag: Array, first: Array, second: Array) -> Array:

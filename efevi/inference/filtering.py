@@ -26,6 +26,8 @@ LARGE_TABLE = 2**16
 
 Action = Array | int | None
 """A joint index. None and `MISSING` stand for no action."""
+Filtered = tuple[tuple[Block, ...], Array]
+"""The blocks and the diagnostics of a posterior."""
 
 
 def update(
@@ -109,14 +111,24 @@ _remembered_moves = remembered(_moves_by_itself)
 
 def filter_step(model: Model, belief: Belief, seen: Observation, action: Action) -> Belief:
     """`update` on inputs already read, without waiting for it. The action may be `MISSING`."""
-    taken = None if action is None or is_traced(action) else int(np.asarray(action))
-    if not is_traced(action) and taken in (None, MISSING):
+    tables = tables_to_filter(model, seen, action)
+    return as_belief(filtered_blocks(tables, belief.log_blocks, seen, action), model, belief)
+
+
+def tables_to_filter(model: Model, seen: Observation, action: Action) -> Model:
+    """The model as `filtered_blocks` takes it for one step, which must have what it needs."""
+    if is_traced(action):
+        return _sensors_and_moves(model, None)
+    taken = action if action is None or type(action) is int else int(np.asarray(action))
+    if taken in (None, MISSING) and any(model.structure.A_action_dependencies):
         _check_needs_no_action(model, seen)
-    log_blocks, diagnostics = _update(
-        _tables_to_filter(model, taken), belief.log_blocks, seen, action
-    )
-    exact = belief.exact and _keeps_correlations(model, *[b.axes for b in belief.log_blocks])
-    return Belief(log_blocks, diagnostics, model.structure, exact)
+    return _sensors_and_moves(model, taken)
+
+
+def as_belief(filtered: Filtered, model: Model, before: Belief) -> Belief:
+    """The posterior that `filtered_blocks` made of the belief `before`."""
+    exact = before.exact and _keeps_correlations(model, *[b.axes for b in before.log_blocks])
+    return Belief(*filtered, model.structure, exact)
 
 
 def _check_needs_no_action(model: Model, seen: Observation) -> None:
@@ -152,7 +164,7 @@ def check_possible(
 
 
 @remembered
-def _tables_to_filter(model: Model, action: int | None) -> Model:
+def _sensors_and_moves(model: Model, action: int | None) -> Model:
     """A and B alone, as each array passed costs time.
 
     Of a large B, only a known action's column: copying it out takes longer than filtering.
@@ -183,6 +195,7 @@ def belief_groups(model: Model) -> tuple[Axes, ...]:
     return joint.fitting_groups(_sizes(model), _links(model))
 
 
+@remembered
 def check_joint_states(model: Model) -> None:
     """Refuse a model whose coupled factors cannot be filtered jointly."""
     joint.coupled_groups(_sizes(model), _links(model))
@@ -210,9 +223,9 @@ def _regrouped(groups: tuple[Axes, ...], log_blocks: tuple[Block, ...]) -> tuple
 
 
 @compiled(group=lambda model, *_: model.structure)
-def _update(
+def filtered_blocks(
     model: Model, before: tuple[Block, ...], seen: Observation, action: Action
-) -> tuple[tuple[Block, ...], Array]:
+) -> Filtered:
     """log q(x') = log p(y | x') + log Σ_x p(x' | x, u) q(x) − log p(y), and its diagnostics."""
     groups = belief_groups(model)
     prior = [joint.marginal(before, group, in_logs=True).values for group in groups]

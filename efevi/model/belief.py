@@ -18,10 +18,13 @@ from efevi.model.structure import Structure, Variable, position
 from efevi.model.validation import SUM_TOLERANCE
 from efevi.probability import logs
 from efevi.probability.joint import Axes, Block, marginal
-from efevi.pytree import Record, is_traced, static, visible
+from efevi.pytree import Record, float_dtype, is_traced, static, visible
 
 DIAGNOSTICS = ("free_energy", "inaccuracy", "status")
-_NO_DIAGNOSTICS = np.broadcast_to(0.0, len(DIAGNOSTICS))
+SHORT = 64
+"""Python goes through this many numbers in less time than a few calls of NumPy take."""
+_NO_DIAGNOSTICS = np.zeros(len(DIAGNOSTICS))
+_NO_DIAGNOSTICS.flags.writeable = False
 
 
 class Belief(Record):
@@ -47,7 +50,7 @@ class Belief(Record):
     structure: Structure = static()
     exact: bool = static()
 
-    @property
+    @cached_property
     def _numbers(self) -> Any:
         return visible(self.diagnostics)
 
@@ -105,8 +108,13 @@ class Belief(Record):
         """Whether only one state of a factor is possible, or None if tracing hides that."""
         for block in self.log_blocks:
             if factor in block.axes and not isinstance(block.values, jax.core.Tracer):
-                states = (np.asarray(block.values) > -np.inf).nonzero()[block.axes.index(factor)]
-                return len(states) > 0 and not np.count_nonzero(states != states[0])
+                values = np.asarray(block.values)
+                if values.size > SHORT:
+                    return len(self.possible_states[factor]) == 1
+                by_state = values.swapaxes(0, block.axes.index(factor)).ravel().tolist()
+                possible = [place for place, value in enumerate(by_state) if value > -math.inf]
+                rest = values.size // self.structure.factors[factor].size
+                return bool(possible) and possible[0] // rest == possible[-1] // rest
         return None
 
     @cached_property
@@ -203,9 +211,11 @@ def _logs(probs: ArrayLike) -> ArrayLike:
 def _read_logs(factor: Variable, vector: Any) -> ArrayLike:
     """A short plain array gets a quick check, as the full one would take longer than its plan."""
     is_array = type(vector) is np.ndarray or isinstance(vector, jax.Array)
-    is_short = is_array and vector.shape == (factor.size,) and factor.size <= 64
+    is_short = is_array and vector.shape == (factor.size,) and factor.size <= SHORT
     if is_short and not isinstance(vector, jax.core.Tracer):
         values = np.asarray(vector).tolist()
         if abs((total := sum(values)) - 1) <= SUM_TOLERANCE and min(values) >= 0:
-            return np.array([math.log(p / total) if p else -math.inf for p in values])
+            return np.array(
+                [math.log(p / total) if p else -math.inf for p in values], float_dtype()
+            )
     return _logs(read_distribution(f"belief[{factor.name}]", factor, vector))

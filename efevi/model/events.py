@@ -48,6 +48,8 @@ def read_observation(structure: Structure, observation: Any) -> Observation:
     if getattr(observation, "ndim", 0) == 1 and not is_traced(observation):
         is_row = is_pandas(observation)
         observation = by_name(observation) if is_row else np.asarray(observation).tolist()
+    if type(observation) is list and _are_plain_indices(modalities, observation):
+        return Observation(np.array(observation, np.int32))
     entries = _entries(modalities, observation)
     # A simulator gives −1 for a modality that needs an action, before there has been one.
     for place, controls in enumerate(structure.A_action_dependencies):
@@ -61,6 +63,14 @@ def read_observation(structure: Structure, observation: Any) -> Observation:
     return Observation(
         np.array(indices, np.int32) if all(type(i) is int for i in indices) else jnp.array(indices),
         tuple(evidence) if any(soft is not None for soft in evidence) else None,
+    )
+
+
+def _are_plain_indices(modalities: tuple[Variable, ...], entries: list[Any]) -> bool:
+    """The usual observation, which the full reading would take longer over than the filter."""
+    return len(entries) == len(modalities) and all(
+        type(entry) is int and 0 <= entry < modality.size
+        for entry, modality in zip(entries, modalities, strict=True)
     )
 
 

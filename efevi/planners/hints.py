@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from efevi.model.belief import Belief
@@ -52,7 +53,7 @@ def find_hints(model: Model, belief: Belief, weights: Weights, wanted: Collectio
 
 
 def _may_be_positive(weight: float) -> bool:
-    return is_traced(weight) or float(weight) > 0
+    return isinstance(weight, jax.core.Tracer) or float(weight) > 0
 
 
 @remembered

@@ -152,3 +152,30 @@ def test_novelty_is_the_expected_divergence_between_dirichlets(scale):
 def test_wrong_agents_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         efevi.Agent(lexical_model(0.9), 2, **settings)
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_a_step_in_one_call_equals_the_oracles_filter_and_plan(deterministic, monkeypatch):
+    model = efevi.Model(**random_tables(3, deterministic=deterministic, zeros=0))
+    agent = efevi.Agent(model, 3, planner=efevi.VMP() if deterministic else efevi.OpenLoop())
+    oracle, state, action = Oracle(model), agent.reset(), None
+    joint = np.outer(*model.D).ravel()
+    monkeypatch.setattr("efevi.agents.agent.filter_step", None)  # Only two calls would need it.
+    for observation in ([0, 1], [2, 0], [1, 1]):
+        state, plan = agent.step(state, observation)
+        joint, evidence = oracle.filter(joint, observation, action)
+        truth, action = oracle.enumerate(3, joint=joint), int(state.action)
+        assert state.belief.free_energy == pytest.approx(-np.log(evidence), abs=1e-5)
+        np.testing.assert_allclose(plan.action_probs, truth.action_probs, atol=1e-5)
+        assert plan.exact and action == truth.policy[0]
+    np.testing.assert_allclose(state.belief.joint().ravel(), joint, atol=1e-6)
+    np.testing.assert_allclose(plan.action_marginals, truth.marginals, atol=1e-5)
+
+
+def test_a_step_that_makes_the_path_certain_gets_the_sweep():
+    """Only the posterior shows that, so this step must plan after it has filtered."""
+    model = efevi.Model([np.eye(3)], [np.stack([np.eye(3), np.eye(3)[::-1]], -1)], [[0, 0, 1]])
+    agent = efevi.Agent(model, 2, planner=efevi.VMP())
+    state, plan = agent.step(agent.reset(), [0])
+    assert plan.exact and plan.policy.tolist() == [1, 0]
+    assert agent.step(state, [2])[1].policy.tolist() == [0, 0]

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from oracle import Oracle, random_tables
@@ -9,6 +10,7 @@ from oracle import Oracle, random_tables
 import efevi
 from comparisons.long.grids import line, one_hot
 from efevi import compilation
+from efevi.compilation import CPU_OPTIONS
 
 MAPS = Path("/proc/self/maps")
 
@@ -85,3 +87,38 @@ def test_old_programs_are_freed_and_one_in_use_is_kept(monkeypatch, compilations
     maps = [plan(size) for new in range(3, 15) for size in (2, new)]
     assert len(compilations) == 13
     assert maps[-1] - maps[9] < maps[3] - maps[1]
+
+
+def test_each_size_has_its_options_and_compiles_once(monkeypatch, compilations):
+    """Both sizes are in one group. Inside a user's jit there can be no options."""
+    used, jit = [], jax.jit
+
+    def spy(function, compiler_options=None):
+        used.append(compiler_options)
+        return jit(function, compiler_options=compiler_options)
+
+    total = compilation.compiled()(lambda values: values.sum())
+    monkeypatch.setattr(jax, "jit", spy)
+    for count in (4000, 10**6, 4000, 10**6):
+        assert float(total(np.ones(count))) == count
+    assert len(compilations) == 2
+    assert used[-2:] == [CPU_OPTIONS[2**12], {}]
+    assert jit(lambda: total(np.ones(4000)))() == 4000
+
+
+def test_an_option_that_xla_refuses_is_left_out(monkeypatch):
+    options = {"xla_cpu_withdrawn": True, "xla_cpu_scheduler_type": "RENAMED"}
+    monkeypatch.setattr(compilation, "CPU_OPTIONS", {np.inf: options})
+    assert compilation.compiled()(lambda x: x + 1)(1) == 2
+    assert options == {}
+
+
+def test_optimised_code_agrees_with_the_oracle(monkeypatch):
+    """The other tests run without LLVM's optimiser."""
+    monkeypatch.setattr(compilation, "_programs", {})
+    monkeypatch.setitem(CPU_OPTIONS[2**12], "xla_backend_optimization_level", 1)
+    monkeypatch.delitem(CPU_OPTIONS, 2**9, raising=False)
+    model = efevi.Model(**random_tables(0))
+    truth, plan = Oracle(model).enumerate(3), efevi.plan(model, horizon=3)
+    assert plan.policy.tolist() == truth.policy.tolist()
+    np.testing.assert_allclose(plan.action_probs, truth.action_probs, atol=1e-5)
