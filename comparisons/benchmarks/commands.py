@@ -8,13 +8,34 @@ import sys
 import tempfile
 from functools import partial
 
-from comparisons.benchmarks.timing import Seconds, Timing
+from comparisons.benchmarks.timing import Seconds, Timing, duration, table
+
+REPEATS = 5
+
+
+def start() -> str:
+    """The T-maze and the import, beside `import jax`. The lines take turns, and keep medians."""
+    lines = {
+        "`import jax`": (["-c", "import jax"], ""),
+        "`import efevi`": (["-c", "import efevi"], ""),
+        "`efevi run tmaze`, with an empty cache": (["-m", "efevi", "run", "tmaze"], "cache"),
+        "`efevi run tmaze`, with its code cached": (["-m", "efevi", "run", "tmaze"], "cache"),
+    }
+    turns = []
+    for _ in range(REPEATS):
+        with tempfile.TemporaryDirectory() as folder:
+            turns.append([_python(line, folder, cache)[0] for line, cache in lines.values()])
+    medians = [statistics.median(seconds) for seconds in zip(*turns, strict=True)]
+    rows = [
+        [name, duration(seconds), f"{seconds / medians[0]:.2f}"]
+        for name, seconds in zip(lines, medians, strict=True)
+    ]
+    return table(["Process", "Time", "As a multiple of `import jax`"], rows)
 
 
 def measure() -> list[Timing]:
     """Cold has an empty compilation cache, and warm reuses it."""
     repeated = [
-        "efevi run tmaze",
         "efevi run stochastic-maze --episodes 100",
         "lexmaze reproduce --out study",
         "lexmaze simulate --participants 40 --trials 120 --seed 1 --out choices.csv",
@@ -31,13 +52,7 @@ def measure() -> list[Timing]:
             cold, peak = run()
             warm = run()[0] if line in repeated else math.nan
             timings.append(Timing(f"`{line}`", Seconds(cold, warm), note=f"peak {peak:.2f} GB"))
-        imports = [
-            [_python(["-c", f"import {name}"], folder, "")[0] for name in ("efevi", "jax")]
-            for _ in range(7)
-        ]
-    ours, bare = map(statistics.median, zip(*imports, strict=True))
-    note = f"{ours / bare:.2f} times as long as `import jax`"
-    return [*timings, Timing("`import efevi`", Seconds(imports[0][0], ours), note=note)]
+    return timings
 
 
 def _python(arguments: list[str], folder: str, cache: str) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """pymdp's rollout with efevi's hook, beside pymdp's own long-horizon agent. Both are jitted."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +10,6 @@ from pymdp.envs import rollout
 import efevi
 from comparisons import models
 from comparisons.benchmarks.timing import Setup, Timing, compare
-from comparisons.parity.environments import hook_method
 from efevi.interop import policy_search, to_pymdp
 
 STEPS = 9
@@ -18,8 +18,7 @@ STEPS = 9
 
 def _episodes(env: Any, agent: Any, hook: Any) -> Callable[[], Any]:
     act = jax.jit(lambda agent, key: rollout(agent, env, STEPS, key, policy_search=hook)[1])
-    key = jax.random.PRNGKey(0)
-    return lambda: act(agent, key)
+    return partial(act, agent, jax.random.PRNGKey(0))
 
 
 def _case(
@@ -39,9 +38,8 @@ def _case(
         return _episodes(env, to_pymdp(model, policy_len=horizon, batch_size=batch), None)
 
     theirs: Setup | None = own_agent if enumerable else None
-    case = f"{name}, horizon {horizon}, {type(planner or efevi.OpenLoop()).__name__}"
-    note = f"{batch} × {STEPS + 1} decisions, {hook_method(model, horizon, planner)}"
-    return compare(case, ours, theirs, note)
+    case = f"{name}, horizon {horizon}, {batch} × {STEPS + 1} steps"
+    return compare(case, ours, theirs, type(planner or efevi.OpenLoop()).__name__)
 
 
 def measure() -> list[Timing]:

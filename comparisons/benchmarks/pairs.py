@@ -1,13 +1,15 @@
 """The same question put to efevi and to jitted pymdp."""
 
+import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 
 import efevi
-from comparisons.benchmarks.timing import Timing, compare
+from comparisons.benchmarks.timing import Setup, Timing, compare_each
 
 MAX_POLICIES = 400_000
 MAX_WORK = 3e10
@@ -30,25 +32,51 @@ def pymdp_can_plan(model: efevi.Model, horizon: int) -> bool:
     return policies <= MAX_POLICIES and entries < 2e8 and policies * horizon * entries <= MAX_WORK
 
 
-def time_plan(
+def ways_to_ask(case: str, model: efevi.Model, ours: Callable[[bool], Any]) -> dict[str, Setup]:
+    """``ours(factorised)`` by default, and also factorised if the model links its factors."""
+    links = (*model.A_dependencies, *model.B_dependencies)
+    ways: dict[str, Setup] = {case: partial(ours, False)}
+    if any(len(factors) > 1 for factors in links):
+        ways[f"{case}, `factorised=True`"] = partial(ours, True)
+    return ways
+
+
+def time_plans(
     case: str,
     model: efevi.Model,
     horizon: int,
     gamma: float = 4.0,
     planner: efevi.Planner | None = None,
-) -> Timing:
+    also_factorised: bool = True,
+) -> list[Timing]:
     """`efevi.plan` as a user calls it, from a list of marginals, beside `infer_policies`."""
     belief = list(model.D)
 
-    def plan() -> efevi.Plan:
-        return efevi.plan(model, belief, horizon=horizon, gamma=gamma, planner=planner)
+    def plan(factorised: bool) -> efevi.Plan:
+        return efevi.plan(
+            model, belief, horizon=horizon, gamma=gamma, planner=planner, factorised=factorised
+        )
+
+    def ours(factorised: bool) -> Callable[[], Any]:
+        return lambda: plan(factorised).action_probs
 
     def theirs() -> Callable[[], Any]:
         infer, qs = pymdp_planner(model, horizon, gamma)
-        return lambda: infer(qs)
+        return partial(infer, qs)
 
+    ways = ways_to_ask(case, model, ours) if also_factorised else {case: partial(ours, False)}
     enumerable = pymdp_can_plan(model, horizon) and not isinstance(planner, efevi.ClosedLoop)
-    timing = compare(case, lambda: lambda: plan().action_probs, theirs if enumerable else None)
-    made = plan()
-    note = f"{type(made.planner).__name__}, {made.method}, {'exact' if made.exact else 'not exact'}"
-    return Timing(timing.case, timing.efevi, timing.pymdp, note)
+    timings = compare_each(ways, theirs if enumerable else None)
+    return [
+        dataclasses.replace(timing, note=_how(plan(factorised)))
+        for timing, factorised in zip(timings, (False, True), strict=False)
+    ]
+
+
+def time_plan(case: str, model: efevi.Model, horizon: int, **settings: Any) -> Timing:
+    """`time_plans`, without `factorised`."""
+    return time_plans(case, model, horizon, also_factorised=False, **settings)[0]
+
+
+def _how(made: efevi.Plan) -> str:
+    return f"{type(made.planner).__name__}, {made.method}, {'exact' if made.exact else 'not exact'}"

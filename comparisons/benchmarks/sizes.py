@@ -5,15 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 import efevi
-from comparisons.benchmarks.pairs import time_plan
+from comparisons.benchmarks.pairs import pymdp_can_plan, time_plan
 from comparisons.benchmarks.timing import Timing
 from comparisons.models import random_model, slippery_grid
 
 SEED = 2027
 
 
-def stochastic() -> list[Timing]:
-    """Models on which the default is `OpenLoop`."""
+def _stochastic(in_pymdp: bool) -> list[Timing]:
     families = {
         "slippery 5 × 5 grid, 4 actions": slippery_grid(SEED),
         "slippery 5 × 5 grid, 5 actions": slippery_grid(SEED, stay=True),
@@ -23,7 +22,18 @@ def stochastic() -> list[Timing]:
         time_plan(f"{name}, horizon {horizon:,}", model, horizon)
         for name, model in families.items()
         for horizon in (2, 3, 4, 5, 6, 7, 8, 9, 100, 1000, 10_000)
+        if pymdp_can_plan(model, horizon) == in_pymdp
     ]
+
+
+def stochastic() -> list[Timing]:
+    """Models on which the default is `OpenLoop`, at the horizons that pymdp can reach."""
+    return _stochastic(in_pymdp=True)
+
+
+def long_horizons() -> list[Timing]:
+    """The same models, past those horizons."""
+    return _stochastic(in_pymdp=False)
 
 
 def ring(states: int, slip: float) -> efevi.Model:
@@ -70,8 +80,33 @@ def mixed_models() -> Iterator[tuple[str, efevi.Model, tuple[int, int]]]:
     yield "2 factors of 30 states", random_model(SEED, (30, 30), (30, 8), (5, 1)), (1, 4)
 
 
+def drawn_models(seed: int, count: int) -> Iterator[tuple[str, efevi.Model, int]]:
+    """Models whose sizes and links are all drawn at random, at a horizon that pymdp can reach."""
+    for number in range(count):
+        rng = np.random.default_rng([seed, number])
+        factors, modalities = rng.integers(1, 4), rng.integers(1, 5)
+        states = np.geomspace(2, 400 ** (1 / factors), 50).round().astype(int)
+        sizes, outcomes = rng.choice(states, factors).tolist(), rng.integers(2, 25, modalities)
+        actions = [int(rng.integers(2, 9))] + [1] * (factors - 1)
+        # Each modality reads some factors, and the first reads any that would be left unseen.
+        reads = rng.random((modalities, factors)) < 0.5
+        reads[np.arange(modalities), rng.integers(factors, size=modalities)] = True
+        reads[0] |= ~reads.any(0)
+        sensed = [np.flatnonzero(row).tolist() for row in reads]
+        model = random_model(
+            seed + number, sizes, outcomes.tolist(), actions, A_dependencies=sensed
+        )
+        horizon = rng.integers(1, np.log(5000) / np.log(actions[0]) + 1)
+        name = f"{' × '.join(map(str, sizes))} states, {modalities} modalities"
+        yield f"{name}, {actions[0]} actions", model, int(horizon)
+
+
 def shapes() -> list[Timing]:
-    timings = [time_plan(f"{name}, horizon {h}", model, h) for name, model, h in shaped_models()]
+    return [time_plan(f"{name}, horizon {h}", model, h) for name, model, h in shaped_models()]
+
+
+def sparse() -> list[Timing]:
+    timings = []
     for states in (10**3, 10**4, 10**5, 10**6):
         name = f"{states:,} sparse states"
         timings += [

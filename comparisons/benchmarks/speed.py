@@ -17,7 +17,7 @@ COLOURS = {"pymdp": "#c9503c", "efevi": "#2f6fb3"}
 
 
 def measure() -> list[Timing]:
-    return [time_plan(f"horizon {h:,}", lexical_model(), h, GAMMA) for h in HORIZONS]
+    return [time_plan(f"horizon {h:,}", lexical_model(), h, gamma=GAMMA) for h in HORIZONS]
 
 
 def main(out: Path) -> list[Timing]:

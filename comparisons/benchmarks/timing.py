@@ -1,11 +1,12 @@
 """How every benchmark is timed."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,8 +14,9 @@ import jax
 Setup = Callable[[], Callable[[], Any]]
 """Builds what a user would build, and returns the call that they would repeat."""
 
+UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6}
 TURNS = 3
-SECONDS_PER_TURN = 0.15
+SECONDS_PER_TURN = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Timing:
     pymdp: Seconds | None = None
     note: str = ""
 
+    def ratio(self, kind: str) -> float:
+        """pymdp's time over efevi's, "warm" or "cold"."""
+        return getattr(self.pymdp, kind) / getattr(self.efevi, kind)
+
 
 def clock(call: Callable[[], Any]) -> float:
     """The seconds until a call's results are ready."""
@@ -51,7 +57,11 @@ def _cold(setup: Setup) -> tuple[Callable[[], Any], float]:
     started = time.perf_counter()
     call = setup()
     clock(call)
-    return call, time.perf_counter() - started
+    cold = time.perf_counter() - started
+    if isinstance(call, functools.partial) and hasattr(call.func, "lower"):
+        # The code of a jitted function, held so that the next cold start does not drop it.
+        call = functools.partial(call.func.lower(*call.args).compile(), *call.args)
+    return call, cold
 
 
 def _warm(call: Callable[[], Any]) -> list[float]:
@@ -76,8 +86,15 @@ def compare(case: str, ours: Setup, theirs: Setup | None = None, note: str = "")
     """Time efevi and, if it can run the case, pymdp."""
     if theirs is None:
         return Timing(case, seconds(ours)[0], None, note)
-    pymdp, efevi = seconds(theirs, ours)
-    return Timing(case, efevi, pymdp, note)
+    return compare_each({case: ours}, theirs, note)[0]
+
+
+def compare_each(cases: Mapping[str, Setup], theirs: Setup | None, note: str = "") -> list[Timing]:
+    """Several ways to ask efevi, each beside the same timing of pymdp."""
+    if theirs is None:
+        return [compare(case, ours, None, note) for case, ours in cases.items()]
+    pymdp, *efevi = seconds(theirs, *cases.values())
+    return [Timing(case, ours, pymdp, note) for case, ours in zip(cases, efevi, strict=True)]
 
 
 def prepare() -> None:
@@ -89,8 +106,13 @@ def prepare() -> None:
 def duration(seconds: float) -> str:
     if math.isnan(seconds):
         return ""
-    unit, scale = next((u for u in (("s", 1), ("ms", 1e3)) if seconds * u[1] >= 1), ("µs", 1e6))
-    return f"{_rounded(seconds * scale)} {unit}"
+    unit = next((unit for unit, size in UNITS.items() if seconds >= size), "µs")
+    return f"{_rounded(seconds / UNITS[unit])} {unit}"
+
+
+def times(ratio: float) -> str:
+    """A ratio, in bold where efevi is slower."""
+    return f"**{_rounded(ratio)}×**" if ratio < 1 else f"{_rounded(ratio)}×"
 
 
 def _rounded(number: float) -> str:
@@ -108,9 +130,7 @@ def markdown(timings: Sequence[Timing]) -> str:
         ours = getattr(timing.efevi, kind)
         if timing.pymdp is None:
             return [duration(ours), "", ""]
-        theirs = getattr(timing.pymdp, kind)
-        ratio = f"{_rounded(theirs / ours)}×"
-        return [duration(ours), duration(theirs), f"**{ratio}**" if theirs < ours else ratio]
+        return [duration(ours), duration(getattr(timing.pymdp, kind)), times(timing.ratio(kind))]
 
     header = [
         "Case",
@@ -125,3 +145,20 @@ def markdown(timings: Sequence[Timing]) -> str:
     rows = [[t.case, *cells(t, "warm"), *cells(t, "cold"), t.note] for t in timings]
     used = [column for column in range(len(header)) if any(row[column] for row in rows)]
     return table([header[c] for c in used], [[row[c] for c in used] for row in rows])
+
+
+def read_markdown(text: str) -> list[Timing]:
+    """The cases that both sides ran, from a table that `markdown` wrote."""
+
+    def read(row: Mapping[str, str], side: str) -> Seconds:
+        cells = (row[f"{side} {kind}"].replace(",", "").split() for kind in ("cold", "warm"))
+        return Seconds(*(float(number) * UNITS[unit] for number, unit in cells))
+
+    lines = [line.strip()[1:-1].split("|") for line in text.splitlines() if line.startswith("|")]
+    cells = [[cell.strip() for cell in line] for line in lines]
+    rows = [dict(zip(cells[0], line, strict=False)) for line in cells[2:]]
+    return [
+        Timing(row["Case"], read(row, "efevi"), read(row, "pymdp"), row.get("Note", ""))
+        for row in rows
+        if row.get("pymdp warm") and row.get("pymdp cold")
+    ]
