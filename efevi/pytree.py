@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
@@ -112,6 +112,16 @@ def zeros_if(skip: ArrayLike, function: Callable[..., Result], *inputs: PyTree) 
     shapes = run.eval_shape(*inputs)
     zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
     return jax.lax.cond(skip, lambda *_: zeros, run, *inputs)
+
+
+def as_vector(scalars: Sequence[ArrayLike]) -> Array:
+    """Numbers as one vector of floats. Stacking them would compile a kernel for each."""
+    vector = jnp.asarray([0 if is_traced(scalar) else scalar for scalar in scalars], float)
+    for place, scalar in enumerate(scalars):
+        if is_traced(scalar):
+            filled = jnp.full(len(scalars), scalar, float)
+            vector = jax.lax.select(np.arange(len(scalars)) == place, filled, vector)
+    return vector
 
 
 def float_dtype() -> np.dtype:

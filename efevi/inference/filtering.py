@@ -20,7 +20,7 @@ from efevi.model.model import LEAVES, Model, remembered, without_labels
 from efevi.probability import joint, logs
 from efevi.probability.joint import Axes, Block
 from efevi.probability.tables import Sparse, Table, column_probs, likelihood, pick, rearrange
-from efevi.pytree import is_traced, map_alike, visible
+from efevi.pytree import as_vector, is_traced, map_alike, visible
 
 LARGE_TABLE = 2**16
 
@@ -263,9 +263,7 @@ def filtered_blocks(
     )
     status = jnp.where(failed, Status.IMPOSSIBLE_OBSERVATION, Status.OK)
     status = jnp.where(out_of_range, Status.OUT_OF_RANGE, status)
-    return tuple(blocks), jnp.array(
-        [0 - evidence - log_scale, 0 - accuracy - log_scale, status], float
-    )
+    return tuple(blocks), as_vector([0 - evidence - log_scale, 0 - accuracy - log_scale, status])
 
 
 def predict(model: Model, blocks: Sequence[Block], action: Array) -> list[Block]:

@@ -17,7 +17,7 @@ from efevi.planners.problem import Inputs, Options, Problem, problem_of
 from efevi.planners.reach import uncut
 from efevi.planners.solution import Solution
 from efevi.probability import joint, logs
-from efevi.pytree import PyTree, Record, Result, anywhere_in_batch, static, zeros_if
+from efevi.pytree import PyTree, Record, Result, anywhere_in_batch, as_vector, static, zeros_if
 
 DIAGNOSTICS = (
     *("status", "mode", "method", "exact", "merged"),
@@ -79,18 +79,22 @@ def summarise(options: Options, inputs: Inputs) -> Solved:
         fault = jnp.where(problem.time + problem.steps_left > rows, Status.OUT_OF_RANGE, fault)
     if fault is not Status.OK:
         log_weights = jnp.where(fault == Status.OK, log_weights, -jnp.inf)
-    action_probs, merits = logs.softmax(log_weights), solution.first_merits()
-    policy, score = solution.summary_sequence(problem.order.first_best(merits))
-    status = jnp.where(action_probs.sum() > 0, Status.OK, Status.NO_PLAN)
+    action_probs = logs.softmax(log_weights)
+    first, mode = problem.order.first_and_mode(action_probs, solution.first_merits())
+    policy, score = solution.summary_sequence(first)
+    shifted = log_weights - logs.peak(log_weights)
+    total = jnp.exp(shifted).sum()
+    status = jnp.where(total > 0, Status.OK, Status.NO_PLAN)
     status = jnp.where(fault == Status.OK, status, fault)
-    found = {"status": status, "mode": problem.order.mode(action_probs, merits), **report._asdict()}
-    energies = free_energy[None] if report.free_energy is None else report.free_energy
-    diagnostics = jnp.append(jnp.array([found[name] for name in DIAGNOSTICS], float), energies)
-    log_probs = log_weights - logs.peak(log_weights)
-    log_probs -= logs.finite(logs.logsumexp(log_probs))
+    found = {"status": status, "mode": mode, **report._asdict()}
+    numbers = [found[name] for name in DIAGNOSTICS]
+    if report.free_energy is None:
+        diagnostics = as_vector([*numbers, free_energy])
+    else:
+        diagnostics = jnp.append(as_vector(numbers), report.free_energy)
     summary = Summary(
         action_probs,
-        log_probs,
+        shifted + logs.surprisal(total),
         _until_the_end(problem, policy),
         policy[0],
         None if score is None else 0 - score,

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, Scalar
 
@@ -52,12 +53,20 @@ class PlanOrder(NamedTuple):
         """The merit of the best plan along the last axis."""
         return self._compare(merits)[0]
 
-    def mode(self, probs: Float[Array, " plans"], merits: Float[Array, "entries plans"]) -> Scalar:
-        """The most probable first action. Equally probable ones are ordered by their `merits`."""
-        log_probs = logs.log(lax.stop_gradient(probs))[None]
-        return self.first_best(
-            jnp.vstack([log_probs, merits]) if self.prefers_soonest else log_probs
-        )
+    def first_and_mode(
+        self, probs: Float[Array, " plans"], merits: Float[Array, "entries plans"]
+    ) -> tuple[Scalar, Scalar]:
+        """`first_best`, and the most probable plan, with equal ones ordered by their `merits`."""
+        log_probs = logs.log(lax.stop_gradient(probs))
+        # Compared side by side, the two share their kernels.
+        if not self.prefers_soonest:
+            return tuple(self.first_best(jnp.vstack([merits, log_probs])[None]))
+        is_mode = np.array([False, True])
+        tied = logs.near_largest(log_probs)[1] | ~is_mode[:, None]
+        for place, entry in enumerate(merits):
+            terms = self.steps if place else jnp.where(is_mode, self.steps, 1)
+            tied = logs.near_largest(jnp.where(tied, entry, -jnp.inf), terms)[1]
+        return tuple(logs.first_true(tied))
 
     def _compare(self, merits: Array) -> tuple[Array, Array]:
         largest, tied = logs.near_largest(merits[0])

@@ -73,9 +73,11 @@ class Trellis(Solution):
         These have one entry for the prefix, and one for each later step.
         """
         order, count, layers = self.problem.order, self.problem.num_actions, self.layers
-        merits = pick(self._prefix_merits, first, 1)
-        prefix = first * merits.shape[1] + order.first_best(merits)
-        actions = prefix // count ** np.arange(self.depth, dtype=np.int32)[::-1] % count
+        merits = self._prefix_merits
+        prefix = first * merits.shape[2] + pick(order.first_best(merits), first)
+        # Python's // and % would add code for negative numbers.
+        strides = count ** np.arange(self.depth, dtype=np.int32)[::-1]
+        actions = lax.rem(lax.div(prefix.astype(jnp.int32), strides), np.int32(count))
         heads = jax.tree.map(lambda part: pick(part, prefix)[None], self.prefixes[:2])
         if layers is None:
             return actions, heads[0], heads[1]
@@ -92,7 +94,7 @@ class Trellis(Solution):
 
         arcs = lax.scan(follow, pick(layers.entries, prefix), (self._steps, self._max_sweep[1]))[1]
         scores, goal_chances = jax.tree.map(along, heads, (layers.scores, layers.goal_chances))
-        return jnp.concatenate([actions, arcs % count]), scores, goal_chances
+        return jnp.concatenate([actions, lax.rem(arcs, jnp.asarray(count, arcs.dtype))]), scores, goal_chances
 
     @property
     def _steps(self) -> Array:
