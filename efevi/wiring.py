@@ -33,18 +33,20 @@ def factor_graph(
     novelty: Array | None,
     extra: Sequence[Node],
     without: Sequence[str],
+    entropies: Sequence[Array | None] | None = None,
 ) -> nx.DiGraph:
     """One time slice of the model, with a node for each term of expected free energy.
 
     The ``contingent`` form is the outcome form for plans that branch: it scores the entropy of the
-    joint outcome, and takes the probability of the goal as a reward.
+    joint outcome, and takes the probability of the goal as a reward. `entropies` are those of
+    the columns of each A, where they are already known.
     """
     transitions, observations = _transitions(model), _observations(model)
     weights = jnp.broadcast_to(epistemic, (len(observations),))
     terms = [
         *_preferences(model, form),
         *_exploration(form, transitions, observations, weights),
-        *_ambiguity(observations, weights),
+        *_ambiguity(observations, weights, entropies or [None] * len(observations)),
         *([] if novelty is None else _novelty(model, transitions, observations, novelty)),
         *extra,
     ]
@@ -159,15 +161,15 @@ def _exploration(
     ]
 
 
-def _ambiguity(observations: Sequence[nodes.Observation], weights: Array) -> list[Node]:
+def _ambiguity(observations: Sequence[nodes.Observation], weights: Array, entropies: Sequence[Array | None]) -> list[Node]:
     return [
         nodes.Ambiguity(
-            -observation.per_action(column_entropies(observation.table)),
+            -observation.per_action(column_entropies(observation.table) if known is None else known),
             reads=observation.inputs,
             weight=weights[m],
             name=_named("Ambiguity", observation.output),
         )
-        for m, observation in enumerate(observations)
+        for m, (observation, known) in enumerate(zip(observations, entropies, strict=True))
     ]
 
 

@@ -125,8 +125,8 @@ def rollout(
     if own_models and agent.has_default_planner:
         acting = _with_one_planner(agent, own_models, agents)
     planner = acting.planner or default_planner(acting.model, Hints())
-    is_uneven = not planner.has_fixed_work(acting.model, acting.horizon)
-    one_by_one = is_uneven and jax.default_backend() == "cpu"
+    suits_a_batch = planner.gains_from_batch(acting.model, acting.horizon)
+    one_by_one = not suits_a_batch and jax.default_backend() == "cpu"
     program = Program(steps, length, after_trial, record, one_by_one)
     shared = (*_with_hints(acting, varied, is_simulated), environment, seed_words(seed))
     runs_users_code = after_trial or record or not is_simulated

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from jax import Array
 
 from efevi.model.inputs import to_device
 from efevi.model.model import Model, remembered
@@ -52,6 +53,21 @@ def widest_posterior(model: Model) -> int:
             per_outcome = int(np.bincount(events[np.asarray(table.probs) > 0]).max())
             bound = min(bound, per_outcome * states * actions // math.prod(table.shape[1:]))
     return bound
+
+
+@remembered
+def sensor_entropies(model: Model) -> tuple[Array | None, ...]:
+    """H[p(y | x)] for each large dense A that stays as it is, so that no plan repeats its logs."""
+
+    def worked_out(table: Table, counts: Array | None) -> np.ndarray | None:
+        if isinstance(table, Sparse) or table.size <= SMALL_TABLE:
+            return None
+        if is_traced(table) or counts is not None:
+            return None
+        probs = np.asarray(table)
+        return -np.sum(probs * np.log(probs + (probs == 0)), 0, dtype=float)
+
+    return to_device(tuple(map(worked_out, model.A, model.pA or [None] * len(model.A))))
 
 
 def rounded_up(count: int, least: int, step: int) -> int:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from efevi.errors import MEMORY_LIMIT, NoPlanError, Status, check_type, whole_number
@@ -16,7 +17,7 @@ from efevi.planners import default
 from efevi.planners.blocks.finding import blocks_from
 from efevi.planners.blocks.record import Blocks
 from efevi.planners.hints import Hints, find_hints, is_certain, is_path_certain
-from efevi.planners.layouts import has_sure_moves
+from efevi.planners.layouts import has_sure_moves, sensor_entropies
 from efevi.planners.planner import Planner, check_planner, uses_blocks
 from efevi.planners.problem import EPISTEMIC_TERMS, MOST_STEPS, Inputs, Options
 from efevi.planners.questions import Solved, summarise
@@ -162,13 +163,15 @@ def pose(
     steps = min(horizon, _if_visible(steps_left, horizon))
     if model.preference_rows:
         check_preference_rows(model, _if_visible(time, 0) + steps)
-    options, tables, shares_code = _prepared(model, settings, hints, bool(nodes))
+    options, tables, entropies, shares_code = _prepared(model, settings, hints, bool(nodes))
     if is_traced(steps_left):
         steps_left = jnp.minimum(jnp.asarray(steps_left), min(horizon, MOST_STEPS))
     elif shares_code or steps_left is not None:
         steps_left = np.int32(min(steps, MOST_STEPS))
     if blocks is None and settings.hints is None and uses_blocks(options.planner):
         blocks = blocks_from(model, belief)
+    # A user's node is written for the whole model, so it cannot be given a cut one.
+    reach = None if nodes or blocks else find_reach(model, belief, steps)
     return options, Inputs(
         tables,
         belief.log_blocks,
@@ -177,11 +180,11 @@ def pose(
         # Where nothing reads the time, agents share the code of plain calls without it.
         time if nodes or model.preference_rows else None,
         nodes,
-        # A user's node is written for the whole model, so it cannot be given a cut one.
-        None if nodes or blocks else find_reach(model, belief, steps),
+        reach,
         blocks,
         model if nodes else None,
         belief.fault,
+        None if reach or blocks else entropies,
     )
 
 
@@ -227,8 +230,8 @@ def _if_visible(number: Any, otherwise: int) -> int:
 @remembered
 def _prepared(
     model: Model, settings: Settings, hints: Hints, has_nodes: bool
-) -> tuple[Options, Model, bool]:
-    """What runs, the tables that it reads, and whether other horizons share its code.
+) -> tuple[Options, Model, tuple[Array | None, ...] | None, bool]:
+    """What runs, the tables and entropies that it reads, and whether horizons share its code.
 
     The tables are in the planner's layout, and stripped of all that compiled code need not know.
     """
@@ -249,9 +252,11 @@ def _prepared(
         decides_later=decides_later,
     )
     unread = ("D", "pD", "history") + (() if hints.has_novelty else ("pA", "pB"))
-    tables = planner.layout(model).with_tables(**dict.fromkeys(unread))
-    keeps_labels = has_nodes or names_variables((), settings.without)
-    return options, tables if keeps_labels else without_labels(tables), bool(shared_horizon)
+    laid_out = planner.layout(model)
+    tables, entropies = laid_out.with_tables(**dict.fromkeys(unread)), sensor_entropies(laid_out)
+    if not (has_nodes or names_variables((), settings.without)):
+        tables = without_labels(tables)
+    return options, tables, entropies if jax.tree.leaves(entropies) else None, bool(shared_horizon)
 
 
 def read_names(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -39,6 +39,10 @@ class Planner:
         """Whether every plan takes the same work. If not, a batch would wait for its slowest."""
         return self.shared_horizon(model, horizon) is None
 
+    def gains_from_batch(self, model: Model, horizon: int) -> bool:
+        """Whether a CPU makes many plans sooner as one batch than in turn."""
+        return self.has_fixed_work(model, horizon)
+
     def solve(self, problem: Problem) -> tuple[Solution, Report]:
         """Pass the messages. This is traced, and must refuse first what would not fit in memory."""
         raise NotImplementedError

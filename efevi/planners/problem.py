@@ -69,6 +69,8 @@ class Inputs(NamedTuple):
     """The model as the user holds it, if there are nodes that may read it."""
     fault: ArrayLike | None
     """As in `Belief`."""
+    entropies: tuple[Array | None, ...] | None = None
+    """Those of the columns of each A, where the host has worked them out."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -266,6 +268,7 @@ def graph_of(options: Options, inputs: Inputs) -> nx.DiGraph:
         options.planner.form_for(inputs.model),
         epistemic=packed[weights.EPISTEMIC],
         novelty=packed[weights.NOVELTY] if hints.has_novelty else None,
+        entropies=inputs.entropies,
         extra=inputs.nodes,
         without=options.without + (() if hints.has_epistemic else EPISTEMIC_TERMS),
     )

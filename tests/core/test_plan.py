@@ -6,7 +6,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from oracle import random_tables
+from oracle import Oracle, random_table, random_tables
 
 import efevi
 from lexmaze import lexical_model
@@ -125,3 +125,13 @@ print(sorted({"matplotlib", "pandas", "gymnasium", "pymdp", "numpyro", "PIL"} & 
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert done.stdout.strip() == "[]"
+
+
+def test_the_entropies_of_a_large_sensor_are_worked_out_on_the_host():
+    rng = np.random.default_rng(0)
+    A, B = random_table(rng, (40, 60, 2), zeros=0.3), random_table(rng, (60, 60, 2))
+    model = efevi.Model([A], [B], [rng.normal(size=40)], A_action_dependencies=[[0]])
+    plan, truth = efevi.plan(model, horizon=2), Oracle(model).enumerate(2)
+    assert plan._inputs.entropies[0].shape == (60, 2)
+    assert plan.efe == pytest.approx(-truth.scores.max(), abs=1e-5)
+    np.testing.assert_allclose(plan.action_probs, truth.action_probs, atol=1e-5)

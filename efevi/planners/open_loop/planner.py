@@ -1,6 +1,7 @@
 """The settings of the open-loop planner, and its choice between a tree and a lattice."""
 
 import dataclasses
+import math
 
 from efevi.errors import whole_number
 from efevi.model.model import Model
@@ -10,6 +11,8 @@ from efevi.planners.open_loop.beliefs import Beliefs, with_possible_moves
 from efevi.planners.planner import Planner
 from efevi.planners.problem import Problem
 from efevi.planners.solution import Report, Solution
+from efevi.probability import joint
+from efevi.probability.tables import column_probs
 
 UNMERGED_LEAVES = 16
 """A whole tree is scored as it is if it has at most this many leaves per unit of width."""
@@ -18,6 +21,8 @@ UNMERGED_WORK = 2**14
 """Or at most this many numbers per unit of width: it is then as quick as merging, and exact."""
 BRANCH_WORK = 2**17
 """The numbers in the branch of a tree that is scored at one time, which fit a processor's cache."""
+BATCHED_WORK = 2**14
+"""Trees whose last beliefs hold more numbers than this are scored one after another."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +51,16 @@ class OpenLoop(Planner):
         leaves = self.width * max(UNMERGED_LEAVES_IF_FEW, UNMERGED_WORK / max(sizes, default=1))
         may_be_tree = horizon <= tree.depth_to_pass(model.num_actions, leaves) - 1
         return None if may_be_tree else super().shared_horizon(model, horizon)
+
+    def gains_from_batch(self, model: Model, horizon: int) -> bool:
+        """A batch shares its kernels and its reading of the tables, but outgrows the cache."""
+        if not self.has_fixed_work(model, horizon):
+            return False
+        links = [*model.structure.dynamic_links, *model.A_dependencies]
+        groups = joint.linked_groups(range(len(model.B)), links)
+        states = sum(math.prod(model.factors[f].size for f in group) for group in groups)
+        entries = sum(column_probs(table).size for table in (*model.A, *model.B))
+        return states * model.num_actions**horizon <= max(BATCHED_WORK, entries)
 
     def solve(self, problem: Problem) -> tuple[Solution, Report]:
         beliefs, actions = Beliefs(problem), problem.num_actions
