@@ -5,15 +5,18 @@ memory maps, and the system ends a process that has about 65,000 of those.
 """
 
 import functools
+import gc
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
 from typing import Any, Generic
 
 import jax
 import platformdirs
 from jax.extend.core import Jaxpr, JaxprEqn, find_top_trace
 
+from efevi.executables import Executables, compile_afresh
 from efevi.pytree import PyTree, Result
 
 MOST_OPERATIONS = 60_000
@@ -55,6 +58,7 @@ class _Program:
         self.operations, self.last_call = 0, 0
         self.by_size: dict[float, Any] = {}
         self.size = min(CPU_OPTIONS)
+        self.stored: dict[Hashable, Any] | None = {}
 
     def use(self, how: Callable[..., Result], arguments: tuple[PyTree, ...]) -> Result:
         """``how(jitted, arguments)``. Only an outermost `jit` may have options."""
@@ -99,14 +103,6 @@ def _with_options(plain: Any, size: float) -> Any:
     return jax.jit(of_this_size, compiler_options=CPU_OPTIONS[size])
 
 
-def compile_tiny_programs_quickly() -> None:
-    """Leave out LLVM's optimiser where arrays are tiny, which suits a process that ends soon.
-
-    It takes most of their compile time, and would win that back only after thousands of calls.
-    """
-    CPU_OPTIONS[2**9] = {**CPU_OPTIONS[2**12], "xla_backend_optimization_level": 0}
-
-
 def _drop_refused_options(message: str) -> bool:
     """XLA's options come and go between its releases. Returns whether the message names one."""
     refused = [(known, name) for known in CPU_OPTIONS.values() for name in known if name in message]
@@ -117,6 +113,7 @@ def _drop_refused_options(message: str) -> bool:
 
 _programs: dict[Hashable, _Program] = {}
 _calls = itertools.count()
+_executables: Executables | None = None
 
 
 class Compiled(Generic[Result]):
@@ -129,7 +126,8 @@ class Compiled(Generic[Result]):
 
     def __call__(self, *arguments: PyTree) -> Result:
         program, traced = self._program(arguments), arguments[self._static :]
-        result = program.use(_call, traced)
+        stored = _executables and self._stored(_executables, program, arguments)
+        result = stored(*traced) if stored else program.use(_call, traced)
         if program.uncounted:
             program.uncounted.clear()
             operations = _operations(program.plain.trace(*traced).jaxpr)
@@ -139,7 +137,22 @@ class Compiled(Generic[Result]):
 
     def trace(self, *arguments: PyTree) -> jax.stages.Traced:
         """What a call would run. The call itself then reuses this trace and its compilation."""
-        return self._program(arguments).use(_trace, arguments[self._static :])
+        program = self._program(arguments)
+        program.stored = None
+        return program.use(_trace, arguments[self._static :])
+
+    def _stored(self, store: Executables, program: _Program, arguments: tuple[PyTree, ...]) -> Any:
+        """The code for these shapes from the disk, or None if it cannot be kept there."""
+        if program.stored is None or not is_eager():
+            return None
+        static, traced = arguments[: self._static], arguments[self._static :]
+        leaves, layout = jax.tree.flatten(traced)
+        kinds = tuple((kind.shape, kind.dtype, kind.weak_type) for kind in map(jax.typeof, leaves))
+        if (layout, kinds) not in program.stored:
+            question = static, layout, repr(kinds), CPU_OPTIONS
+            build = functools.partial(program.use, compile_afresh, traced)
+            program.stored[layout, kinds] = store.find(self._function, question, build)
+        return program.stored[layout, kinds]
 
     def _program(self, arguments: tuple[PyTree, ...]) -> _Program:
         static = arguments[: self._static]
@@ -197,3 +210,18 @@ def enable_compile_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("efevi"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def prepare_for_a_command() -> None:
+    """Suit compilation to a process that ends soon, and that will be run again."""
+    global _executables
+    enable_compile_cache()
+    # LLVM's optimiser takes most of a tiny program's compile time, and thousands of calls to pay.
+    CPU_OPTIONS[2**9] = {**CPU_OPTIONS[2**12], "xla_backend_optimization_level": 0}
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    # The modules live until the end, and tracing makes many small objects but few cycles.
+    gc.freeze()
+    gc.set_threshold(50_000, 20)
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    if jax.config.values["jax_enable_compilation_cache"] and folder and "://" not in folder:
+        _executables = Executables(Path(folder) / "executables")

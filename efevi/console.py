@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from efevi.compilation import compile_tiny_programs_quickly, enable_compile_cache
+from efevi.compilation import prepare_for_a_command
 
 
 @contextlib.contextmanager
 def command(name: str) -> Iterator[None]:
     """Run the body of a command, and end it with one line if its input was wrong."""
     print_any_text()
-    enable_compile_cache()
-    compile_tiny_programs_quickly()
+    prepare_for_a_command()
     try:
         with interruptible():
             yield

@@ -1,10 +1,9 @@
 """The one translation from a model to a factor graph."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import jax.numpy as jnp
-import networkx as nx
 from jax import Array
 from jax.scipy.special import digamma
 
@@ -15,6 +14,9 @@ from efevi.model.model import Model
 from efevi.model.structure import Structure
 from efevi.probability import logs
 from efevi.probability.tables import as_dense, column_entropies, rearrange
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 Form = Literal["state", "outcome", "contingent"]
 
@@ -34,7 +36,7 @@ def factor_graph(
     extra: Sequence[Node],
     without: Sequence[str],
     entropies: Sequence[Array | None] | None = None,
-) -> nx.DiGraph:
+) -> "nx.DiGraph":
     """One time slice of the model, with a node for each term of expected free energy.
 
     The ``contingent`` form is the outcome form for plans that branch: it scores the entropy of the
@@ -161,10 +163,14 @@ def _exploration(
     ]
 
 
-def _ambiguity(observations: Sequence[nodes.Observation], weights: Array, entropies: Sequence[Array | None]) -> list[Node]:
+def _ambiguity(
+    observations: Sequence[nodes.Observation], weights: Array, entropies: Sequence[Array | None]
+) -> list[Node]:
     return [
         nodes.Ambiguity(
-            -observation.per_action(column_entropies(observation.table) if known is None else known),
+            -observation.per_action(
+                column_entropies(observation.table) if known is None else known
+            ),
             reads=observation.inputs,
             weight=weights[m],
             name=_named("Ambiguity", observation.output),

@@ -14,6 +14,7 @@ from efevi.agents.adapters import read_environment
 from efevi.agents.agent import Agent, AgentState
 from efevi.agents.environment import Environment, Percept
 from efevi.agents.trial import read_steps, seed_words, trial_keys
+from efevi.compilation import compiled
 from efevi.errors import whole_number
 from efevi.model.belief import Belief
 from efevi.model.events import MISSING, Observation, read_observation
@@ -98,7 +99,7 @@ def run_episodes(
     return played()
 
 
-@jax.jit
+@compiled()
 def _keys(words: jax.Array, episode: int, steps: int, t: int) -> tuple[jax.Array, ...]:
     """The keys to reach step `t` and to choose there, as for a `rollout`'s first agent."""
     return tuple(trial_keys(words, 0, episode, steps, 2 * t + jnp.arange(2)))

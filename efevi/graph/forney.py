@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
-import networkx as nx
 from jax import Array
 
 from efevi.errors import listing
 from efevi.graph import edges
 from efevi.graph.nodes import Node, Observation, Transition
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 ACTION_PRIOR = "Action prior"
 BRANCH = "Branch"
@@ -20,13 +23,15 @@ def connect(
     log_action_prior: Array | None,
     sizes: Mapping[str, int],
     branch_on: Iterable[str] = (),
-) -> nx.DiGraph:
+) -> "nx.DiGraph":
     """The graph of one time slice.
 
     Each vertex has a `kind` and most have a `node`. Each arc has a `variable`, and points from the
     node that generates it. Vertices of kind ``port`` end the half-edges to neighbouring slices.
     A vertex of kind ``branch`` reads the outcomes that later actions may depend on.
     """
+    import networkx as nx  # It is slow to load, and code from the cache needs no graph.
+
     graph = nx.DiGraph(sizes=dict(sizes))
     graph.add_node(ACTION_PRIOR, kind="prior", node=log_action_prior)
     source, readers = {edges.ACTION: ACTION_PRIOR}, defaultdict(list)
@@ -68,7 +73,7 @@ def connect(
     return graph
 
 
-def sources(graph: nx.DiGraph, vertex: str) -> dict[str, str]:
+def sources(graph: "nx.DiGraph", vertex: str) -> dict[str, str]:
     """For each variable that a vertex reads, the vertex that generates it, past any equality."""
     found = {}
     for origin, _, edge in graph.in_edges(vertex, data="variable"):

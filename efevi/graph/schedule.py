@@ -3,8 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-import networkx as nx
 from jax import Array
 
 from efevi.graph import edges
@@ -12,6 +12,9 @@ from efevi.graph.forney import ACTION_PRIOR, BRANCH, sources
 from efevi.graph.nodes import Node, Observation, Transition
 from efevi.probability.joint import Conditional, linked_groups, union
 from efevi.probability.tables import column_probs
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,8 +115,10 @@ def _describe(table: Conditional) -> str:
     return f"{_title(table)}: {', '.join(table.inputs)} -> {table.output}"
 
 
-def compile_schedule(graph: nx.DiGraph) -> Schedule:
+def compile_schedule(graph: "nx.DiGraph") -> Schedule:
     """Order the graph's messages, and leave out those that reach no term."""
+    import networkx as nx
+
     kinds = dict(graph.nodes(data="kind"))
     nodes = dict(graph.nodes(data="node"))
     terms = [vertex for vertex in graph if kinds[vertex] == "term"]
@@ -150,7 +155,7 @@ def compile_schedule(graph: nx.DiGraph) -> Schedule:
     )
 
 
-def _routed(graph: nx.DiGraph, vertex: str) -> Term:
+def _routed(graph: "nx.DiGraph", vertex: str) -> Term:
     """The node at a vertex, with the tables that its belief must pass through."""
 
     def upstream(vertices: list[str], kind: str) -> list[str]:

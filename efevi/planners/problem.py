@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import networkx as nx
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, Scalar
 
@@ -29,6 +28,8 @@ from efevi.pytree import PyTree, Result, anywhere_in_batch, float_dtype, zeros_i
 from efevi.wiring import Form, factor_graph
 
 if TYPE_CHECKING:
+    import networkx as nx
+
     from efevi.planners.planner import Planner
 
 MOST_STEPS = 2**31 - 1
@@ -260,7 +261,7 @@ class Problem:
         return sum((score.sum() for score in self.term_scores(policy).values()), jnp.zeros(()))
 
 
-def graph_of(options: Options, inputs: Inputs) -> nx.DiGraph:
+def graph_of(options: Options, inputs: Inputs) -> "nx.DiGraph":
     """The time slice that a question runs."""
     hints, packed = options.hints, jnp.asarray(inputs.weights, float)
     return factor_graph(

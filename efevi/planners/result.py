@@ -3,10 +3,9 @@
 import dataclasses
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
-import networkx as nx
 import numpy as np
 from jax import Array
 
@@ -20,6 +19,9 @@ from efevi.planners.problem import Inputs, Options, graph_of
 from efevi.planners.questions import DIAGNOSTICS, Alternatives, Stored, Summary
 from efevi.pytree import Record, Result, first_rows, static, visible
 from efevi.wiring import labelled_term
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 class Plan(Record):
@@ -203,7 +205,7 @@ class Plan(Record):
         return ContingentPlan(self._compute(questions.contingent), self._structure, self._horizon)
 
     @cached_property
-    def graph(self) -> nx.DiGraph:
+    def graph(self) -> "nx.DiGraph":
         """The time slice that ran, as a networkx graph. For a batch, that of its first plan."""
         inputs = self._inputs
         if self.action.ndim:

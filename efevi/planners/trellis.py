@@ -94,7 +94,11 @@ class Trellis(Solution):
 
         arcs = lax.scan(follow, pick(layers.entries, prefix), (self._steps, self._max_sweep[1]))[1]
         scores, goal_chances = jax.tree.map(along, heads, (layers.scores, layers.goal_chances))
-        return jnp.concatenate([actions, lax.rem(arcs, jnp.asarray(count, arcs.dtype))]), scores, goal_chances
+        return (
+            jnp.concatenate([actions, lax.rem(arcs, jnp.asarray(count, arcs.dtype))]),
+            scores,
+            goal_chances,
+        )
 
     @property
     def _steps(self) -> Array:

@@ -1,16 +1,18 @@
 """A plan that branches on outcomes, to inspect, to draw or to follow."""
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-import networkx as nx
 import numpy as np
 
 from efevi.model.events import read_observation
 from efevi.model.structure import Structure
 from efevi.probability.tables import Sparse
 from efevi.pytree import PyTree, Record, static
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 class Choices(NamedTuple):
@@ -163,12 +165,14 @@ class ContingentPlan(Record):
             for factor, values in zip(self.structure.factors, self._host.states, strict=True)
         ]
 
-    def to_networkx(self, min_probability: float = 0.0) -> nx.DiGraph:
+    def to_networkx(self, min_probability: float = 0.0) -> "nx.DiGraph":
         """The decision points that the plan reaches with more than `min_probability`.
 
         Vertices are (step, node), with `action`, `belief`, `efe` and `probability`. Each arc has
         the `outcomes` that lead along it, as tuples of labels, and their total `chance`.
         """
+        import networkx as nx
+
         graph, layer = nx.DiGraph(), {0: 1.0}
         for step in range(int(self._host.steps)):
             for node, probability in layer.items():
@@ -179,7 +183,7 @@ class ContingentPlan(Record):
             [v for v, action in graph.nodes(data="action") if action is not None]
         ).copy()
 
-    def _describe(self, graph: nx.DiGraph, step: int, node: int, probability: float) -> None:
+    def _describe(self, graph: "nx.DiGraph", step: int, node: int, probability: float) -> None:
         belief = {
             factor.name: {factor.label(state): float(q[state]) for state in np.flatnonzero(q)}
             for factor, q in zip(self.structure.factors, self.belief(step, node), strict=True)
@@ -189,7 +193,7 @@ class ContingentPlan(Record):
         graph.add_node((step, node), action=action, belief=belief, efe=efe, probability=probability)
 
     def _branch(
-        self, graph: nx.DiGraph, step: int, layer: dict[int, float], least: float
+        self, graph: "nx.DiGraph", step: int, layer: dict[int, float], least: float
     ) -> dict[int, float]:
         reached: dict[int, float] = {}
         for node, probability in layer.items():
