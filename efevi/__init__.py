@@ -13,6 +13,7 @@ from efevi.agents.scores import Scores, score_episodes
 from efevi.agents.trial import Trajectory
 from efevi.compilation import enable_compile_cache
 from efevi.errors import NoPlanError, Status
+from efevi.formats.pomdp import read_pomdp, write_pomdp
 from efevi.formats.storage import load, save
 from efevi.graph.nodes import Node, Potential, Step
 from efevi.inference.filtering import update
@@ -27,6 +28,8 @@ from efevi.planners.closed_loop.planner import ClosedLoop
 from efevi.planners.open_loop.planner import OpenLoop
 from efevi.planners.plan import plan
 from efevi.planners.planner import Planner
+from efevi.planners.point_based.policy import Policy
+from efevi.planners.point_based.solve import solve
 from efevi.planners.questions import Alternatives
 from efevi.planners.result import Plan
 from efevi.planners.vmp.planner import VMP
@@ -57,6 +60,7 @@ __all__ = [
     "Percept",
     "Plan",
     "Planner",
+    "Policy",
     "Potential",
     "Rollout",
     "Scores",
@@ -72,14 +76,17 @@ __all__ = [
     "learn",
     "load",
     "plan",
+    "read_pomdp",
     "rollout",
     "run_episodes",
     "run_task",
     "save",
     "score_episodes",
     "smooth",
+    "solve",
     "tasks",
     "update",
+    "write_pomdp",
 ]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 import efevi
-from efevi import console, tasks
+from efevi import console, solve_command, tasks
 from efevi.agents.episodes import Episode
 from efevi.presets import PLANNERS
 
@@ -47,9 +47,10 @@ PICTURES = {
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="efevi", description=efevi.__doc__)
     parser.add_argument("--version", action="version", version=efevi.__version__)
-    run = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
-        "run", help="play a task"
-    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    run = commands.add_parser("run", help="play a task")
+    run.set_defaults(command=_run)
+    solve_command.add_to(commands)
     named = run.add_subparsers(required=True, dest="task")
     for name, (build, own) in TASKS.items():
         task = named.add_parser(name, help=build.__doc__.splitlines()[0])
@@ -71,7 +72,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     with console.command("efevi"):
-        _run(_parser().parse_args(arguments))
+        options = _parser().parse_args(arguments)
+        options.command(options)
 
 
 def _run(options: argparse.Namespace) -> None:

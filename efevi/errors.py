@@ -1,9 +1,12 @@
 """What can go wrong, as a status from compiled code and as an exception on the host."""
 
+import contextlib
 import enum
 import math
 import numbers
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -77,3 +80,29 @@ def listing(items: Sequence[Any], most: int = 12) -> str:
     """Spell out valid choices, cut short if there are many."""
     shown = ", ".join(repr(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown}, ... ({len(items)} in all)"
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Raise again a Ctrl-C that lands where Python ignores exceptions.
+
+    JAX runs a callback at every garbage collection, which is such a place.
+    """
+    usual_hook = sys.unraisablehook
+
+    def on_ignored(ignored: Any) -> None:
+        if issubclass(ignored.exc_type, KeyboardInterrupt):
+            sys.setprofile(interrupt)
+        else:
+            usual_hook(ignored)
+
+    def interrupt(frame: FrameType, event: str, argument: object) -> None:
+        """Python calls this at the next call or return, and drops it once it has raised."""
+        if frame.f_code is not on_ignored.__code__:
+            raise KeyboardInterrupt
+
+    sys.unraisablehook = on_ignored
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual_hook

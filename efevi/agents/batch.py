@@ -12,6 +12,7 @@ from efevi.agents.adapters import read_environment
 from efevi.agents.agent import Agent
 from efevi.agents.chunks import Chunks
 from efevi.agents.environment import Environment, Simulator
+from efevi.agents.following import as_agent
 from efevi.agents.program import Program, TrialHook, with_learned
 from efevi.agents.table import tidy_table
 from efevi.agents.trial import read_steps, seed_words
@@ -24,6 +25,7 @@ from efevi.planners.default import default_planner
 from efevi.planners.hints import Hints
 from efevi.planners.plan import check_preference_rows, hints_for
 from efevi.planners.planner import uses_blocks
+from efevi.planners.point_based.policy import Policy
 from efevi.pytree import PyTree
 
 if TYPE_CHECKING:
@@ -63,7 +65,7 @@ class Rollout:
 
 
 def rollout(
-    agent: Agent,
+    agent: Agent | Policy,
     environment: Environment,
     *,
     steps: int | None = None,
@@ -82,7 +84,7 @@ def rollout(
 
     Parameters
     ----------
-    agent : Agent
+    agent : Agent or Policy
     environment : Environment
         Its methods must be traceable, as `Simulator`'s are.
     steps : int, optional
@@ -107,6 +109,7 @@ def rollout(
     -----
     Both hooks are traced, and a new function object is compiled anew.
     """
+    agent = as_agent(agent)
     steps = read_steps(agent, steps)
     trials, seed = whole_number("trials", trials), whole_number("seed", seed, 0)
     varied = {name: _stacked(agent, name, values) for name, values in (per_agent or {}).items()}

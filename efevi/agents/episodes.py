@@ -13,12 +13,14 @@ import numpy as np
 from efevi.agents.adapters import read_environment
 from efevi.agents.agent import Agent, AgentState
 from efevi.agents.environment import Environment, Percept
+from efevi.agents.following import as_agent
 from efevi.agents.trial import read_steps, seed_words, trial_keys
 from efevi.compilation import compiled
 from efevi.errors import whole_number
 from efevi.model.belief import Belief
 from efevi.model.events import MISSING, Observation, read_observation
 from efevi.model.model import Model
+from efevi.planners.point_based.policy import Policy
 from efevi.planners.result import Plan
 
 
@@ -62,7 +64,7 @@ class Episode:
 
 
 def run_episodes(
-    agent: Agent,
+    agent: Agent | Policy,
     environment: Environment,
     *,
     episodes: int = 1,
@@ -72,7 +74,7 @@ def run_episodes(
 ) -> Iterator[Episode]:
     """Play episodes one after another, keeping what the agent learns.
 
-    The environment may also be one of Gymnasium's or pymdp's.
+    The agent may be a solved `Policy`, and the environment one of Gymnasium's or pymdp's.
 
     An episode ends when the environment is done, after `steps` actions (by default the agent's
     `steps`, or else its horizon), or when no plan exists.
@@ -81,6 +83,7 @@ def run_episodes(
     plan of `ClosedLoop`, or the best sequence of the others. Unless it learns, episodes that open
     with the same observation share the plan.
     """
+    agent, replan = as_agent(agent), replan or isinstance(agent, Policy)
     steps = read_steps(agent, steps)
     environment = read_environment(agent.model, environment)
     episodes, seed = whole_number("episodes", episodes), whole_number("seed", seed, 0)

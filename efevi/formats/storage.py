@@ -1,13 +1,12 @@
-"""Save a model to a file, and load it again.
+"""Save a model or a policy to a file, and load it again.
 
 The file is a NumPy ``.npz`` archive. Its entry ``manifest`` is JSON text, and the others are the
 arrays that the manifest names. Nothing in it is pickled, so loading runs no code.
 """
 
+import dataclasses
 import json
-import os
-import shutil
-import tempfile
+import math
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -17,63 +16,62 @@ from typing import Any
 import numpy as np
 
 from efevi.errors import MEMORY_LIMIT, check_memory, check_option, check_type
+from efevi.formats.files import FilePath, replacing
 from efevi.model.counts import first_counts
+from efevi.model.inputs import to_device
 from efevi.model.model import TABLES, Model
 from efevi.model.structure import Structure
+from efevi.planners.point_based.policy import AlphaVectors, Policy
 from efevi.probability.tables import Sparse
 
 FORMAT, VERSION = "efevi", 1
 LABELLED = {"states": "factors", "outcomes": "modalities", "actions": "controls"}
 """The keywords of `Model` that hold labels, and the fields of `Structure` that they fill."""
 DEPENDENCIES = ("A", "A_action", "B", "B_action", "goal", "mask", "reward")
+_VECTORS = [f.name for f in dataclasses.fields(AlphaVectors) if f.name != "largest"]  # type: ignore[arg-type]
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, LookupError, TypeError)
 
 Json = Any
 
 
-def save(thing: Model, path: str | os.PathLike[str]) -> None:
-    """Save a model, with its counts and labels, to exactly this path. `load` reads it.
+def save(thing: Model | Policy, path: FilePath) -> None:
+    """Save a model with its counts and labels, or a policy with its model, to exactly this path.
 
-    An earlier file there is replaced only once the new one is whole.
+    `load` reads it. An earlier file there is replaced only once the new one is whole.
 
     Raises
     ------
     TypeError
         If a label holds anything but strings, numbers, bools, None and tuples of those.
     """
-    check_type("What is saved", thing, Model, "an efevi.Model")
+    check_type("What is saved", thing, Model | Policy, "an efevi.Model or a solved policy")
+    model = thing.model if isinstance(thing, Policy) else thing
     arrays: dict[str, np.ndarray] = {}
     manifest = {
         "format": FORMAT,
         "version": VERSION,
         "kind": "model",
-        "structure": _keywords(thing.structure),
-        "tables": {name: _stored(getattr(thing, name), name, arrays) for name in TABLES},
+        "structure": _keywords(model.structure),
+        "tables": {name: _stored(getattr(model, name), name, arrays) for name in TABLES},
         "first_counts": {
             name: _stored(counts, f"first.{name}", arrays)
-            for name, counts in first_counts(thing.history).items()
+            for name, counts in first_counts(model.history).items()
         },
     }
+    if isinstance(thing, Policy):
+        manifest |= {"kind": "policy", "policy": _stored_policy(thing, arrays)}
     text = json.dumps(manifest, default=_plain_label)
-    if thing.D[0].ndim > 1:
+    if model.D[0].ndim > 1:
         raise ValueError("This is a batch of models. Save each to a file of its own.")
     _model(json.loads(text), arrays)  # So that no file is written that could not be loaded.
-    target = Path(path).resolve()
-    if target.is_dir():
-        raise ValueError(f"{path} is a folder. Give the name of a file.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=target.parent) as folder:
-        with (unfinished := Path(folder, "model")).open("wb") as file:
-            np.savez_compressed(file, allow_pickle=False, manifest=text.encode(), **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, unfinished)
-        unfinished.replace(target)
+    # A policy's values are many, and hardly shrink.
+    write = np.savez if isinstance(thing, Policy) else np.savez_compressed
+    with replacing(path) as file:
+        write(file, allow_pickle=False, manifest=text.encode(), **arrays)
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Load what `save` wrote, in the floating type that JAX is set to.
+def load(path: FilePath) -> Any:
+    """Load the `Model` or `Policy` that `save` wrote, in the floating type that JAX is set to.
 
     Raises
     ------
@@ -83,7 +81,10 @@ def load(path: str | os.PathLike[str]) -> Model:
     with Path(path).open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                return _model(_checked_manifest(archive), archive)
+                manifest = _checked_manifest(archive)
+                model = _model(manifest, archive)
+                is_model = manifest["kind"] == "model"
+                return model if is_model else _policy(model, manifest["policy"], archive)
         except _DAMAGE as error:
             raise ValueError(
                 f"{path} is damaged, or is not a file that efevi.save wrote: {error}"
@@ -108,7 +109,7 @@ def _checked_manifest(archive: np.lib.npyio.NpzFile) -> Json:
             f"It has format version {manifest['version']}, and this efevi reads up to version "
             f"{VERSION}. Upgrade to a newer efevi."
         )
-    check_option("Its kind", manifest["kind"], ("model",))
+    check_option("Its kind", manifest["kind"], ("model", "policy"))
     return manifest
 
 
@@ -168,3 +169,27 @@ def _model(manifest: Json, arrays: Mapping[str, np.ndarray]) -> Model:
         for name, entry in dict(manifest.get("first_counts", {})).items()
     }
     return model.with_tables(history=model.replace(**first).history)
+
+
+def _stored_policy(policy: Policy, arrays: dict[str, np.ndarray]) -> Json:
+    return {
+        "discount": policy.discount,
+        "stopped_by": policy.stopped_by,
+        "history": policy.history.tolist(),
+        "vectors": [
+            {name: _stored(getattr(own, name), f"vectors.{n}.{name}", arrays) for name in _VECTORS}
+            for n, own in enumerate(policy.vectors)
+        ],
+    }
+
+
+def _policy(model: Model, entry: Json, arrays: Mapping[str, np.ndarray]) -> Policy:
+    vectors = []
+    for names in entry["vectors"]:
+        own = {name: arrays[names[name]] for name in _VECTORS}
+        if len(own["block_of"]) != math.prod(factor.size for factor in model.factors):
+            raise LookupError("its vectors are not those of its model")
+        largest = int(np.diff(own["block_starts"]).max())
+        vectors.append(AlphaVectors(**to_device(own), largest=largest))
+    history = _as_tuples(entry["history"])
+    return Policy(model, tuple(vectors), entry["discount"], entry["stopped_by"], history)

@@ -1,6 +1,7 @@
 """Pictures of episodes, graphs and plans. Each function that draws returns a Matplotlib figure."""
 
 from efevi.plots.animation import animate, draw_moment
+from efevi.plots.bounds import plot_bounds
 from efevi.plots.branches import draw_branches
 from efevi.plots.canvas import check_path, save
 from efevi.plots.convergence import plot_convergence
@@ -15,6 +16,7 @@ __all__ = [
     "draw_moment",
     "plot_action_probs",
     "plot_beliefs",
+    "plot_bounds",
     "plot_convergence",
     "plot_terms",
     "save",

@@ -3,21 +3,21 @@
 import functools
 import hashlib
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from efevi.model import flat
 from efevi.model.belief import Belief, read_belief
 from efevi.model.inputs import to_device
 from efevi.model.model import Model, remembered
-from efevi.model.structure import Structure
 from efevi.planners.blocks import partition
 from efevi.planners.blocks.partition import Support
 from efevi.planners.blocks.record import Blocks
 from efevi.planners.hints import FEW_STATES
-from efevi.planners.reach import LARGE, reachable
+from efevi.planners.reach import LARGE
+from efevi.probability.draws import without_zeros
 from efevi.probability.tables import Sparse, column_probs
 from efevi.pytree import float_dtype, is_traced
 
@@ -129,69 +129,32 @@ def _zeros_of(model: Model) -> _Zeros | None:
 
 
 def _pattern(table: Any) -> Sparse:
-    """The entries that are not 0. A shorter column repeats its first, with a probability of 0."""
-    kept = Sparse.from_dense(np.asarray(column_probs(table)) > 0)
-    indices = kept.indices
-    if isinstance(table, Sparse):
-        indices = np.take_along_axis(np.asarray(table.indices), indices, 0)
-    return Sparse(np.where(kept.probs, indices, indices[:1]), kept.probs, table.shape[0])
+    """Where a table is not 0."""
+    kept = without_zeros(table)
+    return kept.replace(probs=kept.probs > 0)
 
 
 @functools.lru_cache(maxsize=8)
 def _find(zeros: _Zeros, start_bytes: bytes | None) -> _Found | None:
     """The blocks that follow a belief on some joint states, or on all of them."""
-    structure = zeros.structure
-    successors = _joint_indices(
-        structure, zeros.B, structure.B_dependencies, structure.factor_actions
-    )
-    count = successors.shape[1]
+    moves = flat.joint_moves(zeros.structure, zeros.B)
+    emissions, count = flat.joint_emissions(zeros.structure, zeros.A), moves.size
     start = np.arange(count) if start_bytes is None else np.frombuffer(start_bytes, int)
-    moves = Sparse(successors, np.broadcast_to(1, successors.shape), count)
-    states = np.flatnonzero(reachable(moves, start))
-    has_action = any(structure.A_action_dependencies)
-    columns = structure.modality_actions[: None if has_action else 1]
-    emitted = _joint_indices(structure, zeros.A, structure.A_dependencies, columns)
-    outcomes, places = np.unique(emitted[:, states], return_inverse=True)
-    numbers = _places(states, count)
-    support = Support(numbers[successors[:, states]], places.reshape(len(emitted), len(states), -1))
-
-    block_of = partition.finest_blocks(support, numbers[start])
+    states, outcomes, support, first = partition.reachable_part(moves, emissions, start)
+    block_of = partition.finest_blocks(support, first, largest_share=0.5)
     # A small model whose state is hidden gains little, and would compile anew for other zeros.
     if block_of is None or (count <= FEW_STATES and block_of.max() + 1 < len(states)):
         return None
     by_joint_state = np.full(count, -1, np.int32)
     by_joint_state[states] = block_of
-    is_start = _places(start, count) >= 0
+    is_start = partition.places(start, count) >= 0
     blocks = _in_block_order(zeros, states, outcomes, support, block_of, is_start[states])
-    first_outcomes = emitted[:, start, 0] * (not has_action)
+    has_action = any(zeros.structure.A_action_dependencies)
+    first_outcomes = emissions.indices[:, start, 0] * (not has_action)
     ranks = partition.ranks_within(
         first_outcomes, np.broadcast_to(by_joint_state[start], first_outcomes.shape)
     )
     return _Found(blocks, by_joint_state, is_start, not ranks.any())
-
-
-def _places(members: np.ndarray, count: int) -> np.ndarray:
-    """For each number below `count`, its place in `members`, or −1."""
-    places = np.full(count, -1, np.int32)
-    places[members] = np.arange(len(members))
-    return places
-
-
-def _joint_indices(
-    structure: Structure, tables: Sequence[Sparse], parents: Sequence[Any], columns: np.ndarray
-) -> np.ndarray:
-    """The indices of `JointTables.product`, with axes (branches, joint states, actions)."""
-    sizes = [factor.size for factor in structure.factors]
-    axes = ("entry", *range(len(sizes)), "action")
-    joint = np.zeros((1, *sizes, len(columns)), np.int32)
-    for table, own, column in zip(tables, parents, columns.T, strict=True):
-        indices = table.indices if table.ndim > 1 + len(own) else table.indices[..., None]
-        named = ("entry", *own, "action")
-        order = [named.index(axis) for axis in axes if axis in named]
-        lacking = [place for place, axis in enumerate(axes) if axis not in named]
-        part = np.expand_dims(indices[..., column].transpose(order), lacking)
-        joint = (joint[:, None] * table.size + part).reshape(-1, *joint.shape[1:])
-    return joint.reshape(len(joint), -1, len(columns))
 
 
 def _in_block_order(
@@ -203,7 +166,7 @@ def _in_block_order(
     is_start: np.ndarray,
 ) -> Blocks:
     order, actions = np.argsort(block_of, kind="stable"), support.successors.shape[2]
-    successors = _places(order, len(order))[support.successors[:, order]]
+    successors = partition.places(order, len(order))[support.successors[:, order]]
     support, block_of = Support(successors, support.outcomes[:, order]), block_of[order]
     choices = block_of.astype(int)[:, None] * actions + np.arange(actions)
     slots = partition.ranks_within(np.broadcast_to(choices, successors.shape), successors)

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from efevi.planners.reach import reachable
+from efevi.probability.tables import Sparse
+
 MOST_PASSES = 64
 """The search for blocks gives up once it has read each state's columns this many times over."""
 
@@ -28,18 +31,47 @@ class Support(NamedTuple):
         ) + actions
 
 
-def finest_blocks(support: Support, start: np.ndarray) -> np.ndarray | None:
+class ReachablePart(NamedTuple):
+    """What a start can lead to, numbered anew."""
+
+    states: np.ndarray
+    outcomes: np.ndarray
+    """The joint numbers of both, in order."""
+    support: Support
+    start: np.ndarray
+
+
+def reachable_part(moves: Sparse, emissions: Sparse, start: np.ndarray) -> ReachablePart:
+    """The tables are those of `efevi.model.flat`, and `start` lists joint states."""
+    states = np.flatnonzero(reachable(moves, start))
+    outcomes = np.unique(emitted := emissions.indices[:, states])
+    numbers = places(states, moves.size)
+    support = Support(numbers[moves.indices[:, states]], np.searchsorted(outcomes, emitted))
+    return ReachablePart(states, outcomes, support, numbers[start])
+
+
+def places(members: np.ndarray, count: int) -> np.ndarray:
+    """For each number below `count`, its place in `members`, or −1."""
+    found = np.full(count, -1, np.int32)
+    found[members] = np.arange(len(members))
+    return found
+
+
+def finest_blocks(support: Support, start: np.ndarray, largest_share: float) -> np.ndarray | None:
     """Number the blocks of the finest partition in which every posterior lies within one.
 
     The states that can follow one block, by one action and with one outcome, are joined, until
-    nothing changes. `start` counts as a further block. None if a block would hold most states.
+    nothing changes. `start` counts as a further block. None if a block would hold more than
+    `largest_share` of the states.
     """
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
     count = support.successors.shape[1]
     blocks, work = np.arange(count), 0
-    sources, owners = np.r_[np.arange(count), start], np.r_[blocks, np.full(len(start), count)]
+    # A state whose every move is certain joins nothing by itself.
+    random = np.flatnonzero((support.successors != support.successors[:1]).any((0, 2)))
+    sources, owners = np.r_[random, start], np.r_[random, np.full(len(start), count)]
     while sources.size:
         reached, events = support.arcs(sources)
         groups = (events * (count + 1) + owners[:, None]).ravel()
@@ -51,7 +83,7 @@ def finest_blocks(support: Support, start: np.ndarray) -> np.ndarray | None:
         joined = connected_components(graph, directed=False)[1]
         blocks = joined[blocks]
         work += len(sources)
-        if np.bincount(blocks).max() > max(1, count / 2) or work > MOST_PASSES * count:
+        if np.bincount(blocks).max() > max(1, count * largest_share) or work > MOST_PASSES * count:
             return None
         # Only a block that has just grown can join anything new.
         sources = np.flatnonzero(np.bincount(joined)[blocks] > 1)
@@ -62,9 +94,9 @@ def finest_blocks(support: Support, start: np.ndarray) -> np.ndarray | None:
 def ranks_within(groups: np.ndarray, members: np.ndarray) -> np.ndarray:
     """Number the distinct members of each group from 0. Both arrays have an entry per mention."""
     span = int(members.max()) + 1
-    pairs, places = np.unique(groups.astype(int) * span + members, return_inverse=True)
+    pairs, mentions = np.unique(groups.astype(int) * span + members, return_inverse=True)
     firsts = np.searchsorted(pairs, pairs - pairs % span)
-    return (np.arange(len(pairs)) - firsts)[places].reshape(members.shape)
+    return (np.arange(len(pairs)) - firsts)[mentions].reshape(members.shape)
 
 
 def colouring(groups: np.ndarray, members: np.ndarray, count: int) -> np.ndarray:

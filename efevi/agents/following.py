@@ -1,0 +1,38 @@
+"""An agent that follows a solved policy."""
+
+import dataclasses
+from typing import Any
+
+from efevi.agents.agent import Agent, AgentState, Choice
+from efevi.model.model import Model
+from efevi.planners.planner import Planner
+from efevi.planners.point_based.policy import AlphaVectors, Policy, advice
+from efevi.planners.point_based.search import steps_until
+
+LAST_DISCOUNT = 1e-3
+"""By default a policy's episode lasts until the discount has fallen this far."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _LookUp(Planner):
+    """Tells a rollout that the agents need no hints, and can run as one batch."""
+
+    def has_fixed_work(self, model: Model, horizon: int) -> bool:
+        return True
+
+
+class PolicyAgent(Agent):
+    """It filters as any agent does, and looks its action up in place of planning."""
+
+    vectors: tuple[AlphaVectors, ...] = ()
+
+    def choice(self, state: AgentState, key: Any = None) -> Choice:
+        found: Any = advice(self.vectors, state.belief)
+        return Choice(found.action, found.action_probs, found)
+
+
+def as_agent(agent: Agent | Policy) -> Agent:
+    if not isinstance(agent, Policy):
+        return agent
+    steps = steps_until(LAST_DISCOUNT, agent.discount)
+    return PolicyAgent(agent.model, steps, planner=_LookUp(), vectors=agent.vectors)
