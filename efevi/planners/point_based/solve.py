@@ -4,6 +4,7 @@ import contextlib
 import math
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from efevi.errors import MEMORY_LIMIT, check_number, check_type, interruptible, whole_number
@@ -137,7 +138,8 @@ class _Run:
 
         self.budget.watch = watch
         try:
-            with contextlib.closing(bar), interruptible():
+            # The products are small, and their threads would stall whenever a core is busy.
+            with contextlib.closing(bar), interruptible(), threadpool_limits(1, "blas"):
                 self._close_the_gap()
         except BudgetError as stop:
             return stop.reason
