@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,21 +10,19 @@ import numpy as np
 
 from efevi.agents.adapters import read_environment
 from efevi.agents.agent import Agent
+from efevi.agents.by_trial import TrialTables, covering_model, read_trial_tables
 from efevi.agents.chunks import Chunks
-from efevi.agents.environment import Environment, Simulator
+from efevi.agents.environment import ByTrial, Environment, Simulator
 from efevi.agents.following import as_agent
 from efevi.agents.program import Program, TrialHook, with_learned
 from efevi.agents.table import tidy_table
-from efevi.agents.trial import read_steps, seed_words
+from efevi.agents.trial import read_steps, seed_words, with_hints
 from efevi.errors import check_option, whole_number
-from efevi.model.belief import read_belief
 from efevi.model.inputs import to_device
 from efevi.model.model import Model, without_labels
-from efevi.planners.blocks.finding import blocks_after_observing, blocks_from
 from efevi.planners.default import default_planner
 from efevi.planners.hints import Hints
-from efevi.planners.plan import check_preference_rows, hints_for
-from efevi.planners.planner import uses_blocks
+from efevi.planners.plan import check_preference_rows
 from efevi.planners.point_based.policy import Policy
 from efevi.pytree import PyTree
 
@@ -66,13 +64,14 @@ class Rollout:
 
 def rollout(
     agent: Agent | Policy,
-    environment: Environment,
+    environment: Environment | Sequence[Environment],
     *,
     steps: int | None = None,
     trials: int = 1,
     agents: int | None = None,
     seed: int = 0,
     per_agent: Mapping[str, Any] | None = None,
+    per_trial: Mapping[str, Any] | None = None,
     after_trial: TrialHook | None = None,
     record: TrialHook | None = None,
     progress: bool = True,
@@ -85,8 +84,9 @@ def rollout(
     Parameters
     ----------
     agent : Agent or Policy
-    environment : Environment
-        Its methods must be traceable, as `Simulator`'s are.
+    environment : Environment, or a list with one for each trial
+        Its methods must be traceable, as `Simulator`'s are. Those in a list may differ only in
+        their numbers, as in a reversal: ``[before] * 40 + [after] * 40``.
     steps : int, optional
         The most actions in a trial. By default the agent's `steps`, or else its horizon.
     trials : int
@@ -96,6 +96,8 @@ def rollout(
     per_agent : dict, optional
         Settings that differ between agents, by the name of an `Agent` field or
         ``"environment"``. Each is a list with one value per agent, or is already stacked.
+    per_trial : dict, optional
+        The agent's tables that change by trial, as for `replay`.
     after_trial : callable, optional
         ``after_trial(model, trajectory)`` returns the model for the next trial: a learning rule
         of your own, for tables that have counts.
@@ -118,12 +120,13 @@ def rollout(
     if "environment" in varied:
         read_environment(model, varied["environment"])
     else:
-        environment = read_environment(model, environment)
-    check_preference_rows(agent.model, agent.last_step_planned(steps))
+        environment = read_environments(model, environment, trials)
+    tables = read_trial_tables(agent, per_trial, trials)
+    check_preference_rows(covering_model(agent.model, tables), agent.last_step_planned(steps))
 
     own_models = varied.get("model")
     length = max(n for n in range(1, TRIALS_PER_CALL + 1) if trials % n == 0)
-    is_simulated = type(varied.get("environment", environment)) is Simulator
+    is_simulated = is_simulator(varied.get("environment", environment))
     acting = agent
     if own_models and agent.has_default_planner:
         acting = _with_one_planner(agent, own_models, agents)
@@ -131,13 +134,40 @@ def rollout(
     suits_a_batch = planner.gains_from_batch(acting.model, acting.horizon)
     one_by_one = not suits_a_batch and jax.default_backend() == "cpu"
     program = Program(steps, length, after_trial, record, one_by_one)
-    shared = (*_with_hints(acting, varied, is_simulated), environment, seed_words(seed))
+    shared = (
+        *_with_hints(acting, varied, tables, is_simulated),
+        environment,
+        tables,
+        seed_words(seed),
+    )
     runs_users_code = after_trial or record or not is_simulated
     if not (runs_users_code or _with_largest(agent, varied).names_variables):
         shared, varied = _without_labels((shared, varied))
     results, learned = Chunks(program, shared, varied, agents, trials).run(progress)
     learned.pop("history", None)
     return Rollout(results, learned, agent.model, own_models)
+
+
+def read_environments(model: Model, given: Any, trials: int) -> Environment:
+    """One environment, or a list with one for each trial."""
+    if not isinstance(given, list | tuple):
+        return read_environment(model, given)
+    if len(given) != trials:
+        raise ValueError(f"There are {len(given)} environments, but trials is {trials}.")
+    each = [read_environment(model, environment) for environment in given]
+    layouts = [(jax.tree.structure(e), *map(np.shape, jax.tree.leaves(e))) for e in each]
+    for trial, layout in enumerate(layouts):
+        if layout != layouts[0]:
+            raise ValueError(
+                f"The environment of trial {trial} differs from the first in more than its "
+                "numbers. Give all of them the same class, labels, tables and shapes."
+            )
+    return ByTrial(jax.tree.map(lambda *leaves: np.stack(leaves), *each))
+
+
+def is_simulator(environment: Any) -> bool:
+    """Whether it is known to run none of the user's code, and to leave out no observation."""
+    return type(environment.stacked if type(environment) is ByTrial else environment) is Simulator
 
 
 def _stacked(agent: Agent, name: str, values: Any) -> Any:
@@ -178,28 +208,22 @@ def _count_agents(agents: int | None, varied: Mapping[str, Any]) -> int:
 
 
 def _with_hints(
-    agent: Agent, varied: Mapping[str, Any], is_simulated: bool
+    agent: Agent, varied: Mapping[str, Any], tables: TrialTables, is_simulated: bool
 ) -> tuple[Agent, PyTree]:
     """The agent with the hints that hold at every step, and its B in its planner's layout.
 
-    A chain that starts known and moves deterministically stays known, unless it is learned. A
-    `Simulator` leaves out no observation, so beliefs then stay within the prior's blocks.
+    A `Simulator` leaves out no observation.
     """
     if "model" in varied:
         return agent, None
-    model, weights = agent.model, _with_largest(agent, varied).weights()
-    prior = read_belief(model, None)
-    hints = hints_for(model, prior, weights, agent.planner_to_ask)
-    hints = hints if is_simulated else hints._replace(support=0)
-    if uses_blocks(agent.planner):
-        agent = agent.replace(
-            blocks=blocks_after_observing(model) if is_simulated else blocks_from(model, None)
-        )
-    if model.pB is not None or model.pD is not None:
-        return agent.replace(hints=hints._replace(is_path_certain=None)), None
-    planner = agent.planner_to_ask or default_planner(model, hints)
+    model = agent.model
+    found = with_hints(_with_largest(agent, varied), covering_model(model, tables), is_simulated)
+    agent = agent.replace(hints=found.hints, blocks=found.blocks)
     nodes_read_the_model = agent.nodes or "nodes" in varied
-    return agent.replace(hints=hints), None if nodes_read_the_model else planner.layout(model).B
+    if model.pB is not None or model.pD is not None or "B" in tables or nodes_read_the_model:
+        return agent, None
+    planner = agent.planner_to_ask or default_planner(model, found.hints or Hints())
+    return agent, planner.layout(model).B
 
 
 def _with_one_planner(agent: Agent, models: Model, count: int) -> Agent:

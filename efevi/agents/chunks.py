@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from efevi.agents import devices
-from efevi.agents.program import Program, check_status
+from efevi.agents.program import Program, changing_tables, check_status
 from efevi.errors import MEMORY_LIMIT, check_memory
 from efevi.pytree import PyTree
 
@@ -26,7 +26,7 @@ class Chunks:
     ) -> None:
         self.program, self.shared, self.varied = program, shared, varied
         self.agents, self.trials = agents, trials
-        self.start = program.changing(varied["model"] if "model" in varied else shared[0].model)
+        self.start = changing_tables(varied["model"] if "model" in varied else shared[0].model)
         if "model" not in varied:
             self.start = jax.tree.map(lambda t: np.broadcast_to(t, (agents, *t.shape)), self.start)
         self._split(AGENTS_PER_DEVICE)

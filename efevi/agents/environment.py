@@ -43,6 +43,20 @@ class Environment(Record):
         """The environment for an agent with this model. Raises if that agent would misread it."""
         return self
 
+    def on_trial(self, trial: Any) -> "Environment":
+        """The environment of one of a rollout's trials, whose number from 0 may be traced."""
+        return self
+
+
+class ByTrial(Environment):
+    """One environment for each trial, with their arrays stacked."""
+
+    stacked: Environment
+
+    def on_trial(self, trial: Any) -> Environment:
+        own = jax.tree.map(lambda leaf: jnp.asarray(leaf)[trial], self.stacked)
+        return own.on_trial(trial) if isinstance(own, Environment) else own
+
 
 class Simulator(Environment):
     """Draws states and outcomes from a model, which need not be the agent's own.

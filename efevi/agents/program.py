@@ -2,12 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from efevi.agents.by_trial import with_trial_tables
+from efevi.agents.environment import Environment
 from efevi.agents.trial import Trajectory, run_trial, trial_keys
 from efevi.errors import Status
 from efevi.model.model import Model
@@ -30,43 +33,30 @@ class Program:
     one_by_one: bool
     """Whether the agents on a device take turns, in place of running as a batch."""
 
-    def changing(self, model: Model) -> dict[str, PyTree]:
-        """The tables that each agent needs its own copy of: those with counts, and the counts."""
-        tables: dict[str, PyTree] = {}
-        for name in "ABD":
-            if (counts := getattr(model, f"p{name}")) is not None:
-                pairs = zip(getattr(model, name), counts, strict=True)
-                tables[name] = tuple(None if count is None else table for table, count in pairs)
-                tables[f"p{name}"] = counts
-        if model.history:
-            # The first counts never change, not even if a hook replaces the counts.
-            tables["history"] = {
-                name: tuple(history and history._replace(first=None) for history in entries)
-                for name, entries in model.history.items()
-            }
-        return tables
-
     def __call__(self, shared: PyTree, own: PyTree) -> tuple[PyTree, PyTree]:
         """Some trials of one agent."""
-        (agent, moves, environment, seed, first_trial), (number, varied, learned) = shared, own
+        agent, moves, environment, tables, seed, first_trial = shared
+        number, varied, learned = own
         varied = dict(varied)
         environment = varied.pop("environment", environment)
-        agent = agent.replace(**varied)
+        agent, changes = agent.replace(**varied), isinstance(environment, Environment)
 
         def one_trial(learned: dict[str, PyTree], trial: Array) -> tuple[PyTree, PyTree]:
             start = with_learned(agent.model, learned)
+            start = with_trial_tables(start, jax.tree.map(itemgetter(trial), tables))
             keys = trial_keys(seed, number, trial, self.steps)
             # The planner gets B in its own layout, and the hooks get it as the user gave it.
             laid_out = start if moves is None else start.with_tables(B=moves)
-            model, trajectory = run_trial(agent, environment, laid_out, keys)
+            world = environment.on_trial(trial) if changes else environment
+            model, trajectory = run_trial(agent, world, laid_out, keys)
             status = trajectory.status.max()
             if self.after_trial is not None:
-                model = self.after_trial(with_learned(start, self.changing(model)), trajectory)
+                model = self.after_trial(with_learned(start, changing_tables(model)), trajectory)
                 status = jnp.where(
-                    _differ(model, with_learned(start, self.changing(model))), LOST, status
+                    _differ(model, with_learned(start, changing_tables(model))), LOST, status
                 )
             kept = trajectory if self.record is None else self.record(start, trajectory)
-            return self.changing(model), (kept, status)
+            return changing_tables(model), (kept, status)
 
         return lax.scan(one_trial, learned, first_trial + jnp.arange(self.trials))
 
@@ -79,8 +69,25 @@ def _differ(first: Model, second: Model) -> PyTree:
     return jnp.any(jnp.array([jnp.any(a != b) for a, b in pairs if a is not b], bool))
 
 
+def changing_tables(model: Model) -> dict[str, PyTree]:
+    """The tables that each agent needs its own copy of: those with counts, and the counts."""
+    tables: dict[str, PyTree] = {}
+    for name in "ABD":
+        if (counts := getattr(model, f"p{name}")) is not None:
+            pairs = zip(getattr(model, name), counts, strict=True)
+            tables[name] = tuple(None if count is None else table for table, count in pairs)
+            tables[f"p{name}"] = counts
+    if model.history:
+        # The first counts never change, not even if a hook replaces the counts.
+        tables["history"] = {
+            name: tuple(history and history._replace(first=None) for history in entries)
+            for name, entries in model.history.items()
+        }
+    return tables
+
+
 def with_learned(model: Model, learned: Mapping[str, PyTree]) -> Model:
-    """The model with the arrays that `Program.changing` gave."""
+    """The model with the arrays that `changing_tables` gave."""
     old = {name: getattr(model, name) for name in learned}
     tables = jax.tree.map(
         lambda new, kept: kept if new is None else new, learned, old, is_leaf=lambda x: x is None

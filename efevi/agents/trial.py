@@ -12,8 +12,12 @@ from jax.typing import ArrayLike
 from efevi.agents.agent import Agent, AgentState
 from efevi.agents.environment import Environment, Percept
 from efevi.errors import check_type, whole_number
+from efevi.model.belief import read_belief
 from efevi.model.events import MISSING, read_observation
 from efevi.model.model import Model
+from efevi.planners.blocks.finding import blocks_after_observing, blocks_from
+from efevi.planners.plan import hints_for
+from efevi.planners.planner import uses_blocks
 from efevi.pytree import PyTree, anywhere_in_batch, zeros_if
 
 MAX_STEPS = 10**9
@@ -81,6 +85,24 @@ def read_steps(agent: Agent, steps: Any) -> int:
     return steps
 
 
+def with_hints(agent: Agent, model: Model, sees_all: bool) -> Agent:
+    """The agent with the hints that hold at every step, found before tracing hides them.
+
+    `model` allows all that the agent's can in any trial. A chain that starts known and moves
+    deterministically stays known, unless it is learned or replaced. If the agent `sees_all` its
+    observations, its beliefs stay within the prior's blocks.
+    """
+    hints = hints_for(model, read_belief(model, None), agent.weights(), agent.planner_to_ask)
+    hints = hints if sees_all else hints._replace(support=0)
+    differs_by_trial = model.B is not agent.model.B or model.D is not agent.model.D
+    if model.pB is not None or model.pD is not None or differs_by_trial:
+        hints = hints._replace(is_path_certain=None)
+    blocks = None
+    if uses_blocks(agent.planner):
+        blocks = blocks_after_observing(model) if sees_all else blocks_from(model, None)
+    return agent.replace(hints=hints, blocks=blocks)
+
+
 def seed_words(seed: int) -> np.ndarray:
     return np.random.SeedSequence(seed).generate_state(2)
 
@@ -132,7 +154,9 @@ def run_trial(
                 status=jnp.where(after.belief.status != 0, after.belief.status, made.status)
             )._asdict(),
         )
-        after = after.replace(model=jax.tree.map(partial(_keep, active), after.model, state.model))
+        after = after.replace(
+            model=jax.tree.map(partial(keep_if, active), after.model, state.model)
+        )
         following = environment.step(world_key, percept.state, jnp.maximum(made.action, 0))
         return (after, _like(percept, following), made.action >= 0), (record, seen)
 
@@ -143,7 +167,7 @@ def run_trial(
     return agent.finish(last, seen, trajectory.action), trajectory
 
 
-def _keep(active: Array, new: Array, old: Array) -> Array:
+def keep_if(active: Array, new: Array, old: Array) -> Array:
     # A table that is not learned must stay one table, however many agents share it.
     return new if new is old else jnp.where(active, new, old)
 

@@ -194,7 +194,8 @@ def _trial_surprise(model: Model, seen: Observation, actions: Array) -> Array:
         return belief, belief.free_energy
 
     before = jnp.concatenate([jnp.array([MISSING]), actions])[: len(seen.indices)]
-    return lax.scan(one_step, prior_belief(model), (seen, before))[1].sum()
+    # The loop around a single action costs more than its second copy of the filter.
+    return lax.scan(one_step, prior_belief(model), (seen, before), unroll=len(before) <= 2)[1].sum()
 
 
 def _learn(
