@@ -52,6 +52,12 @@ def _parser() -> argparse.ArgumentParser:
     page = commands.add_parser("benchmarks", help="measure every timing, and write their page")
     page.add_argument("--out", type=Path, default=Path("docs"), help="default: docs/")
     page.add_argument("--only", nargs="+", default=[], metavar="NAME", help="just these benchmarks")
+    real = commands.add_parser("choices", help="fit rival models to real choices in a folder")
+    real.add_argument("folder", type=Path, help="holds uncertainty_*.csv")
+    real.add_argument("--only", metavar="MODEL", help="time the fit of just this model")
+    real.add_argument("--copies", type=_at_least(1), default=1, help="of each person, for timing")
+    groups = commands.add_parser("groups", help="find a known difference between simulated groups")
+    groups.add_argument("--seed", type=_at_least(0), default=0)
     return parser
 
 
@@ -60,6 +66,9 @@ def _run(command: str, options: dict[str, object]) -> bool:
         module = {"speed": "speed", "benchmarks": "page"}[command]
         importlib.import_module(f"comparisons.benchmarks.{module}").main(**options)
         return True
+    if command in ("choices", "groups"):
+        module = {"choices": "real", "groups": "groups"}[command]
+        return importlib.import_module(f"comparisons.choices.{module}").run(**options)
     if command == "all":
         failed = [name for name in CHECKS if not _run(name, {})]
         print(f"Failed: {', '.join(failed)}." if failed else "Every check passed.")

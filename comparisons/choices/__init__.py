@@ -1,0 +1,1 @@
+"""Fits to real and simulated choices."""
