@@ -1,26 +1,25 @@
 """Fit every rival model to every participant, and compare the models."""
 
 import dataclasses
+import functools
+import itertools
+import operator
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
-from lexmaze.batches import take
+from efevi import fitting
 from lexmaze.fitting.choices import NO_DATA, Trials, Worth
 from lexmaze.fitting.files import read_trials
 from lexmaze.fitting.likelihood import Rival, replay_checked, worth_in
-from lexmaze.fitting.parameters import MODELS, PARAMETERS, check_models
-from lexmaze.fitting.posterior import Posterior, find_posterior
-from lexmaze.fitting.progress import progress_bar
+from lexmaze.fitting.parameters import MODELS, check_models
 from lexmaze.fitting.regressors import regressors_of
 
-Z_95 = 1.959964
-UNINFORMED = 0.9
-"""An interval that keeps this share of the prior's width has learned next to nothing."""
-ESTIMATES = ("participant", "model", "parameter", "estimate", "lower", "upper", "width_kept")
+BUTTONS = ("asked", "response")
+SCORES = ("log_likelihood", "log_evidence", "bic")
 
 
 def fit(
@@ -49,20 +48,39 @@ def fit(
     progress : bool
         Show a progress bar on standard error.
     """
-    rivals = {model: Rival.of(model, variant, free, fixed) for model in check_models(models)}
-    table = read_trials(data)
-    people = {
-        name: rows.index.to_numpy() for name, rows in table.groupby("participant", sort=False)
-    }
-    posteriors: dict[str, dict[str, Posterior]] = {model: {} for model in rivals}
-    with progress_bar("Fitting", progress, total=len(rivals) * len(people)) as bar:
-        trials, some = replay_checked(table), next(iter(rivals.values()))
-        worth = None if some.fits_learning else worth_in(some.values, trials, "voi" in rivals)
-        for model, rival in rivals.items():
-            for name, rows in people.items():
-                posteriors[model][name] = find_posterior(rival, *take((trials, worth), rows))
-                bar.update()
-    return Fit(table, rivals, posteriors, trials, worth)
+    rivals = rivals_of(models, variant, free, fixed)
+    return fit_checked(read_trials(data), rivals, progress)
+
+
+def rivals_of(
+    models: Sequence[str],
+    variant: str,
+    free: Sequence[str] | None,
+    fixed: Mapping[str, float] | None,
+) -> dict[str, Rival]:
+    return {model: Rival.of(model, variant, free, fixed) for model in check_models(models)}
+
+
+def fit_checked(table: pd.DataFrame, rivals: Mapping[str, Rival], progress: bool) -> "Fit":
+    """`fit`, for a table that `read_trials` returned."""
+    trials, some = replay_checked(table), next(iter(rivals.values()))
+    worth = None if some.fits_learning else worth_in(some.values, trials, "voi" in rivals)
+    presses = {"participant": table["participant"], "trial": np.arange(len(table))}
+    for name in BUTTONS:
+        # A missing press does not end a trial here, so it is filled in and not scored.
+        pressed = getattr(trials, name)
+        presses |= {f"{name}_button": np.maximum(pressed, 0), f"{name}_made": pressed != NO_DATA}
+    steps = [{"action": f"{name}_button", "scored": f"{name}_made"} for name in BUTTONS]
+
+    def fitted(model: str, rival: Rival) -> fitting.Fit:
+        data = pd.DataFrame(presses | rival.columns(trials, worth))
+        return fitting.fit(
+            {model: rival.likelihood}, data, steps=steps, starts=1, progress=progress
+        )
+
+    with jax.enable_x64(True):
+        general = functools.reduce(operator.or_, itertools.starmap(fitted, rivals.items()))
+    return Fit(table, general, rivals, trials, worth)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -73,85 +91,52 @@ class Fit:
     ----------
     table : DataFrame
         The trials as they were read.
+    general : efevi.fitting.Fit
+        The same fit as efevi gives it, with random-effects selection in its `comparison`.
     """
 
     table: pd.DataFrame
+    general: fitting.Fit
     rivals: Mapping[str, Rival]
-    posteriors: Mapping[str, Mapping[str, Posterior]]
     trials: Trials
     worth: Worth | None
 
-    @cached_property
+    @property
     def estimates(self) -> pd.DataFrame:
         """By participant, model and free parameter: the mode and a 95% interval."""
-        rows = []
-        for model, people in self.posteriors.items():
-            for person, found in people.items():
-                for place, name in enumerate(self.rivals[model].free):
-                    known, error = PARAMETERS[name], found.errors[place]
-                    values = known.from_scale(found.mode[place] + error * Z_95 * np.r_[0, -1, 1])
-                    kept = error / known.prior_spread
-                    rows.append((person, model, name, *values, kept, found.converged))
-        return pd.DataFrame(rows, columns=[*ESTIMATES, "converged"])
+        return self.general.estimates
 
-    @cached_property
+    @functools.cached_property
     def evidence(self) -> pd.DataFrame:
         """By participant and model: how well the model accounts for that person's choices."""
-        made = (self.trials.asked != NO_DATA).astype(int) + (self.trials.response != NO_DATA)
-        choices = pd.Series(made).groupby(self.table["participant"]).sum()
-        return pd.DataFrame(
-            {
-                "participant": person,
-                "model": model,
-                "choices": choices[person],
-                "log_likelihood": found.log_likelihood,
-                "log_evidence": found.log_evidence,
-                "bic": len(found.mode) * np.log(max(choices[person], 1)) - 2 * found.log_likelihood,
-                "converged": found.converged,
-            }
-            for model, people in self.posteriors.items()
-            for person, found in people.items()
-        )
+        return self.general.evidence[["participant", "model", "choices", *SCORES, "converged"]]
 
-    @cached_property
+    @functools.cached_property
     def comparison(self) -> pd.DataFrame:
         """By model, best first: the sums over participants, and how many it suits best."""
-        evidence = self.evidence
-        sums = evidence.groupby("model")[["log_likelihood", "log_evidence", "bic"]].sum()
-        sums["log_bayes_factor"] = sums["log_evidence"] - sums["log_evidence"].max()
-        answered = evidence[evidence["choices"] > 0]
-        winners = answered.loc[answered.groupby("participant")["log_evidence"].idxmax(), "model"]
-        sums["best_for"] = winners.value_counts().reindex(sums.index, fill_value=0)
-        return sums.sort_values("log_evidence", ascending=False).reset_index()
+        return self.general.comparison[["model", *SCORES, "log_bayes_factor", "best_for"]]
 
     @property
     def best_model(self) -> str:
         """The model with the highest evidence for the group."""
-        return self.comparison["model"].iloc[0]
+        return self.general.best_model
 
-    @cached_property
+    @functools.cached_property
     def regressors(self) -> pd.DataFrame:
         """By model and trial: predictions, entropies, free energies and the terms of G."""
-        parts = []
+        modes = self.estimates.set_index(["model", "parameter", "participant"]).sort_index()
+        parts, people = [], self.table["participant"]
         for model, rival in self.rivals.items():
-            points = np.array([self.posteriors[model][p].mode for p in self.table["participant"]])
-            parts.append(regressors_of(rival, points, self.table, self.trials, self.worth))
+            own = {n: modes.loc[(model, n), "estimate"][people].to_numpy() for n in rival.free}
+            fitted = dataclasses.replace(rival, values={**rival.values, **own})
+            predicted = self.general.predictions.loc[lambda rows, name=model: rows["model"] == name]
+            parts.append(regressors_of(fitted, predicted, self.table, self.trials, self.worth))
         return pd.concat(parts, ignore_index=True)
 
     @property
     def warnings(self) -> list[str]:
         """The notes on the files, the fits that did not converge, and what is not identified."""
-        evidence, estimates = self.evidence, self.estimates
-        failed = evidence[~evidence["converged"]].groupby("model")["participant"]
-        found = list(self.table.attrs["notes"])
-        found += [f"The fit of {m} did not converge for {', '.join(who)}." for m, who in failed]
-        for person in evidence.loc[evidence["choices"] == 0, "participant"].unique():
-            found.append(f"{person} made no choices, so those estimates are the prior's.")
-        best = estimates[estimates["model"] == self.best_model]
-        for name, kept in best.groupby("parameter")["width_kept"].median().items():
-            if kept > UNINFORMED:
-                found.append(f"These data hardly identify {name}: its estimates echo its prior.")
-        return found
+        return [*self.table.attrs["notes"], *self.general.warnings]
 
     def __repr__(self) -> str:
         people = self.table["participant"].nunique()

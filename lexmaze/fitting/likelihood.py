@@ -1,9 +1,10 @@
 """The likelihood of participants' choices, with their own hints and feedback replayed."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
+from efevi.fitting import Likelihood
 from lexmaze.batches import in_batches
 from lexmaze.fitting.choices import (
     NO_DATA,
@@ -24,13 +26,14 @@ from lexmaze.fitting.choices import (
 )
 from lexmaze.fitting.columns import CONDITIONS
 from lexmaze.fitting.files import read_trials
-from lexmaze.fitting.parameters import LEARNING, free_in, from_scales, with_defaults
-from lexmaze.maze import READINGS, VARIANTS
+from lexmaze.fitting.parameters import LEARNING, PARAMETERS, free_in, with_defaults
+from lexmaze.maze import INITIAL_COUNTS, READINGS, VARIANTS
 
 CHUNK = 128
 """Trials are scored this many at a time, so that every size of study shares one compilation."""
 RUN_ONCE: dict[str, Any] = {"xla_backend_optimization_level": 0}
 """For functions that see each trial once, optimising takes longer than it saves."""
+_COUNTS = tuple(f"experience_{place}" for place in range(INITIAL_COUNTS.size))
 
 
 def replay(table: pd.DataFrame) -> Trials:
@@ -79,7 +82,12 @@ def log_likelihood(
     array, shape (trials,)
     """
     values = with_defaults(parameters, model)
-    return log_probabilities(maze_of(model, variant), values, trials, None)
+    return _log_likelihood(maze_of(model, variant), values, trials)
+
+
+@partial(jax.jit, static_argnums=0)
+def _log_likelihood(maze: str | None, values: Values, trials: Trials) -> Array:
+    return jax.vmap(log_probability)(_probs(maze, values, trials, None), trials)
 
 
 def maze_of(model: str, variant: str) -> str | None:
@@ -87,19 +95,6 @@ def maze_of(model: str, variant: str) -> str | None:
     if variant not in VARIANTS:
         raise ValueError(f"variant must be one of {', '.join(VARIANTS)}, not {variant!r}.")
     return None if model == "voi" else variant
-
-
-@partial(jax.jit, static_argnums=0)
-def log_probabilities(
-    maze: str | None, values: Values, trials: Trials, worth: Worth | None
-) -> Array:
-    def one(values: Values, trial: Trials, worth: Worth | None) -> Array:
-        worth = worth or worth_of(values, trial, maze is None)
-        return log_probability(choice_probs(values, trial, worth, maze), trial)
-
-    values = {name: jnp.asarray(value, float) for name, value in values.items()}
-    axes = {name: 0 if value.ndim else None for name, value in values.items()}
-    return jax.vmap(one, (axes, 0, 0))(values, trials, worth)
 
 
 def in_chunks(function: Callable[..., Any], values: Values, trials: Trials, *more: Any) -> Any:
@@ -119,30 +114,21 @@ def worth_in(values: Values, trials: Trials, closed_loop: bool) -> Worth:
     return in_chunks(partial(_worth, closed_loop), values, trials)
 
 
-class Prediction(NamedTuple):
-    """By trial. Each `_slope` adds an axis, for the free parameters on their fitted scales."""
+@partial(jax.jit, static_argnums=0)
+def _probs(maze: str | None, values: Values, trials: Trials, worth: Worth | None) -> Array:
+    """`choice_probs` for many trials. Each value is one number, or one per trial."""
 
-    probs: Any
-    log_likelihood: Any
-    probs_slope: Any
-    log_likelihood_slope: Any
-    worth: Worth
+    def one(values: Values, trial: Trials, worth: Worth | None) -> Array:
+        return choice_probs(values, trial, worth or worth_of(values, trial, maze is None), maze)
+
+    values = {name: jnp.asarray(value, float) for name, value in values.items()}
+    axes = {name: 0 if value.ndim else None for name, value in values.items()}
+    return jax.vmap(one, (axes, 0, 0))(values, trials, worth)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _predict(maze: str | None, free: tuple[str, ...], *inputs: Any) -> Prediction:
-    def one(values: Values, trial: Trials, point: Array, known: Worth | None) -> Prediction:
-        def at(point: Array) -> tuple[Any, Any]:
-            varied = {**values, **from_scales(free, point)}
-            worth = known or worth_of(varied, trial, maze is None)
-            probs = choice_probs(varied, trial, worth, maze)
-            results = probs, log_probability(probs, trial)
-            return results, (results, worth)
-
-        slopes, (results, worth) = jax.jacfwd(at, has_aux=True)(point)
-        return Prediction._make((*results, *slopes, worth))
-
-    return jax.vmap(one)(*inputs)
+def probs_in(maze: str | None, values: Values, trials: Trials, worth: Worth) -> np.ndarray:
+    """`choice_probs` for any number of trials."""
+    return in_chunks(partial(_probs, maze), values, trials, worth)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,11 +152,33 @@ class Rival:
         """If not, `Worth` is the same at every point and is computed once."""
         return any(name in LEARNING for name in self.free)
 
-    def values_at(self, point: Any) -> Values:
-        return {**self.values, **from_scales(self.free, point)}
+    @property
+    def likelihood(self) -> Likelihood:
+        """The model as efevi fits it, to the table that `columns` gives."""
+        return _likelihood(self.maze, self.free, self.fits_learning)
 
-    def predict(self, point: np.ndarray, trials: Trials, worth: Worth | None) -> Prediction:
-        """`point` holds the free parameters on their scales, for all trials or for each."""
-        points = np.broadcast_to(point, (len(trials.prior), len(self.free)))
-        function = partial(_predict, self.maze, self.free)
-        return in_chunks(function, self.values, trials, points, worth)
+    def columns(self, trials: Trials, worth: Worth | None) -> dict[str, Any]:
+        """The numbers of each trial. Fixed values are among them, so that models share code."""
+        fields = trials._asdict()
+        counts = fields.pop("experience").reshape(-1, len(_COUNTS)).T
+        known = worth._asdict() if worth else {}
+        return {**fields, **dict(zip(_COUNTS, counts, strict=True)), **known, **self.values}
+
+
+@functools.cache
+def _likelihood(maze: str | None, free: tuple[str, ...], fits_learning: bool) -> Likelihood:
+    fields = [name for name in Trials._fields if name != "experience"]
+    known = () if fits_learning else Worth._fields
+
+    def logits(recorded: Any, **varied: Array) -> Array:
+        columns = recorded.columns
+        counts = jnp.stack([columns[name] for name in _COUNTS], 1).reshape(
+            -1, *INITIAL_COUNTS.shape
+        )
+        trials = Trials(**{name: columns[name] for name in fields}, experience=counts)
+        worth = Worth(*(columns[name] for name in known)) if known else None
+        probs = _probs(maze, {name: columns[name] for name in PARAMETERS} | varied, trials, worth)
+        return jnp.log(jnp.maximum(probs, jnp.finfo(probs.dtype).tiny))
+
+    priors = {name: PARAMETERS[name] for name in free}
+    return Likelihood(logits, priors, [*fields, *_COUNTS, *known, *PARAMETERS])

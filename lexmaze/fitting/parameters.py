@@ -1,55 +1,27 @@
 """The parameters of a participant, and which of them are fitted."""
 
-import dataclasses
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+
+from efevi.fitting import LogitNormal, LogNormal, Normal
 
 MODELS = ("efe", "no-info", "voi")
 """Open-loop expected free energy, the same without information gain, and value of information."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Parameter:
-    """`typical` is the value when fixed, and the centre of the prior and of simulated people.
-
-    Both spreads are standard deviations on `scale`, which is where the parameter is fitted.
-    """
-
-    typical: float
-    scale: Literal["linear", "log", "logit"]
-    prior_spread: float
-    simulated_spread: float
-
-    def to_scale(self, value: Any) -> Any:
-        if self.scale == "linear":
-            return value
-        return np.log(value / (1 - value) if self.scale == "logit" else value)
-
-    def from_scale(self, value: Any) -> Any:
-        if self.scale == "linear":
-            return value
-        exp = jnp.exp if isinstance(value, jax.Array) else np.exp
-        return 1 / (1 + exp(-value)) if self.scale == "logit" else exp(value)
-
-    @property
-    def centre(self) -> float:
-        return float(self.to_scale(self.typical))
-
-
 PARAMETERS = {
-    "gamma": Parameter(4.0, "log", 1.0, 0.6),
-    "cost_weight": Parameter(1.0, "log", 1.0, 0.6),
-    "hint_bias": Parameter(0.0, "linear", 2.0, 1.0),
-    "curiosity": Parameter(1.0, "log", 1.0, 0.6),
-    "learning_rate": Parameter(1.0, "log", 1.0, 0.6),
-    "initial_validity": Parameter(0.6, "logit", 1.0, 0.6),
-    "lapse": Parameter(0.02, "logit", 1.5, 0.6),
+    "gamma": LogNormal(4.0, 1.0),
+    "cost_weight": LogNormal(1.0, 1.0),
+    "hint_bias": Normal(0.0, 2.0),
+    "curiosity": LogNormal(1.0, 1.0),
+    "learning_rate": LogNormal(1.0, 1.0),
+    "initial_validity": LogitNormal(0.6, 1.0),
+    "lapse": LogitNormal(0.02, 1.5),
 }
+"""The priors. A median is also the value when fixed, and the centre of simulated people."""
 FREE = ("gamma", "hint_bias")
 LEARNING = ("learning_rate", "initial_validity")
 
@@ -76,13 +48,12 @@ def with_defaults(values: Mapping[str, Any], model: str) -> dict[str, Any]:
         _check_names("parameter", name, list(PARAMETERS))
         if not isinstance(value, jax.core.Tracer):
             _check_value(name, np.asarray(value, float))
-    complete = {name: values.get(name, known.typical) for name, known in PARAMETERS.items()}
+    complete = {name: values.get(name, known.median) for name, known in PARAMETERS.items()}
     return complete if model == "efe" else complete | {"curiosity": 0.0}
 
 
 def _check_value(name: str, value: np.ndarray) -> None:
-    scale = PARAMETERS[name].scale
-    low, high = -math.inf if scale == "linear" else 0, 1 if scale == "logit" else math.inf
+    low, high = PARAMETERS[name].limits
     allowed = np.isfinite(value) & (low <= value) & (value <= high)
     if name == "initial_validity":  # A count of 0 could never be learned from.
         allowed &= (low < value) & (value < high)
@@ -99,8 +70,3 @@ def free_in(model: str, free: Sequence[str] | None, fixed: Mapping[str, float]) 
     if both := [name for name in names if name in fixed]:
         raise ValueError(f"{both[0]} cannot be both free and fixed.")
     return tuple(name for name in names if name != "curiosity" or model == "efe")
-
-
-def from_scales(names: Sequence[str], point: Any) -> dict[str, Any]:
-    """Parameters by name, from their fitted scales along the last axis of `point`."""
-    return {name: PARAMETERS[name].from_scale(point[..., i]) for i, name in enumerate(names)}

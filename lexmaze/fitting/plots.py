@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lexmaze.fitting.estimation import Fit
-from lexmaze.fitting.parameters import MODELS, PARAMETERS
+from lexmaze.fitting.parameters import MODELS
 from lexmaze.fitting.predictions import hint_probability
 from lexmaze.fitting.recovery import Recovery
 
@@ -92,19 +92,4 @@ def _rates(axes: Axes, table: pd.DataFrame) -> None:
 
 def plot_recovery(result: Recovery) -> Figure:
     """Each simulated participant's estimate against the truth, by model and parameter."""
-    quality = result.parameters
-    models, names = (list(quality[column].unique()) for column in ("model", "parameter"))
-    figure = Figure(figsize=(2.9 * len(models), 2.7 * len(names)), layout="constrained")
-    estimates = result.estimates.groupby(["model", "parameter"])
-    for model, name, r in zip(quality["model"], quality["parameter"], quality["r"], strict=True):
-        place = names.index(name) * len(models) + models.index(model) + 1
-        axes = figure.add_subplot(len(names), len(models), place)
-        own, scale = estimates.get_group((model, name)), PARAMETERS[name].scale
-        axes.scatter(own["true"], own["estimate"], 6, COLOURS[model], alpha=0.5, linewidths=0)
-        ends = own["true"].min(), own["true"].max()
-        axes.plot(ends, ends, color="grey", linewidth=0.8)
-        axes.set(xscale=scale, yscale=scale, xlabel=f"true {name}", ylabel="estimate")
-        axes.set_title(f"{model}: r = {r:.2f}", fontsize="medium")
-        axes.tick_params(which="minor", labelbottom=False, labelleft=False)
-        axes.spines[["top", "right"]].set_visible(False)
-    return figure
+    return result.plot()

@@ -6,7 +6,7 @@ import numpy as np
 
 from lexmaze.fitting.choices import NO_DATA, Trials, lessons
 from lexmaze.fitting.columns import CONDITIONS
-from lexmaze.fitting.likelihood import Rival, maze_of, worth_in
+from lexmaze.fitting.likelihood import maze_of, probs_in, worth_in
 from lexmaze.fitting.parameters import with_defaults
 
 SURE = 1e12
@@ -37,6 +37,6 @@ def hint_probability(
     experience = SURE * (chance * agree + (1 - chance) * disagree)
     conditions = {name: flat.pop(name) for name in CONDITIONS}
     trials = Trials(**conditions, asked=none, hint=none, response=none, experience=experience)
-    rival = Rival(model, maze_of(model, variant), (), with_defaults(flat, model))
-    worth = worth_in(rival.values, trials, closed_loop=rival.maze is None)
-    return rival.predict(np.zeros(0), trials, worth).probs[:, 0, 1].reshape(arrays[0].shape)
+    maze, values = maze_of(model, variant), with_defaults(flat, model)
+    worth = worth_in(values, trials, closed_loop=maze is None)
+    return probs_in(maze, values, trials, worth)[:, 0, 1].reshape(arrays[0].shape)

@@ -4,7 +4,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pandas as pd
 from jax import Array
 from jax.scipy.special import entr
@@ -20,7 +19,7 @@ from lexmaze.fitting.choices import (
     counts_of,
     maze_plan,
 )
-from lexmaze.fitting.likelihood import RUN_ONCE, Rival, in_chunks, reading_codes
+from lexmaze.fitting.likelihood import RUN_ONCE, Rival, in_chunks, reading_codes, worth_in
 from lexmaze.gaps import Gaps, gaps_of
 from lexmaze.maze import HINTS
 
@@ -28,21 +27,23 @@ BELIEFS = ("validity", "entropy_before", "entropy_after", "vfe_hint", "vfe_feedb
 
 
 def regressors_of(
-    rival: Rival, points: np.ndarray, table: pd.DataFrame, trials: Trials, worth: Worth | None
+    rival: Rival, predicted: pd.DataFrame, table: pd.DataFrame, trials: Trials, worth: Worth | None
 ) -> pd.DataFrame:
-    """One row per trial. `points` holds the estimates of each trial's participant."""
-    values, predicted = rival.values_at(points), rival.predict(points, trials, worth)
+    """One row per trial. The rival has each trial's estimates, and `predicted` a row per press."""
+    steps = predicted.set_index(["step", "trial"]).sort_index()
+    values, pressed = rival.values, steps["log_prob"].where(steps["scored"], 0)
     beliefs = in_chunks(_beliefs, values, trials, reading_codes(table["intended"]))
     if rival.maze is None:
-        gap = predicted.worth.hint_over_answer - values["cost_weight"] * trials.cost
+        worth = worth or worth_in(values, trials, closed_loop=True)
+        gap = worth.hint_over_answer - values["cost_weight"] * trials.cost
         gaps = Gaps(efe=gap, utility=gap, hint_information=0.0, feedback_information=0.0)
     else:
         gaps = in_chunks(partial(_gaps, rival.maze), values, trials)
     return table.assign(
         model=rival.model,
-        p_hint=predicted.probs[:, 0, 1],
-        p_r1=predicted.probs[:, 1, 0],
-        log_likelihood=predicted.log_likelihood,
+        p_hint=steps.loc[0, "p_1"].to_numpy(),
+        p_r1=steps.loc[1, "p_0"].to_numpy(),
+        log_likelihood=pressed.groupby("trial").sum().to_numpy(),
         **dict(zip(BELIEFS, beliefs, strict=True)),
         **{f"{name}_gap": gap for name, gap in gaps._asdict().items()},
     )

@@ -8,8 +8,9 @@ from typing import Any
 
 import pandas as pd
 
+from efevi.fitting import summarise_group
 from lexmaze.fitting import hierarchical
-from lexmaze.fitting.estimation import Fit, fit
+from lexmaze.fitting.estimation import Fit, fit_checked, rivals_of
 from lexmaze.fitting.files import find_files, read_trials
 from lexmaze.fitting.plots import plot_hint_rates, plot_recovery
 from lexmaze.fitting.recovery import recover
@@ -66,7 +67,8 @@ def run_fit(options: Namespace) -> None:
     if options.hierarchical:
         hierarchical.check_sampling(table["participant"].nunique(), **_sampling(options))
     _describe(table)
-    result = fit(table, models=options.models, **_settings(options))
+    rivals = rivals_of(options.models, options.variant, options.free, dict(options.fix))
+    result = fit_checked(table, rivals, progress=True)
     _show(result.comparison)
     _warn(result.warnings)
     with staged(options.out, outputs) as folder:
@@ -83,7 +85,7 @@ def run_fit(options: Namespace) -> None:
 def _sample(result: Fit, options: Namespace, folder: Path) -> None:
     print(f"Sampling the group model of {result.best_model}.", flush=True)
     data = hierarchical.fit_hierarchical(result, **_sampling(options), progress=sys.stderr.isatty())
-    table, warnings = hierarchical.summarise_hierarchical(data)
+    table, warnings = summarise_group(data, hierarchical.MAX_R_HAT)
     write_sheet(table, folder / "hierarchical.csv")
     data.to_netcdf(str(folder / "hierarchical.nc"))
     _show(table[table["participant"] == hierarchical.GROUP].drop(columns="participant"))

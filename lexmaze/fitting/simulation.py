@@ -6,17 +6,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from efevi.fitting import progress_bar
 from lexmaze.fitting.choices import NO_DATA, Trials, lessons
 from lexmaze.fitting.columns import CONDITIONS
 from lexmaze.fitting.designs import read_design
-from lexmaze.fitting.likelihood import Rival, worth_in
+from lexmaze.fitting.likelihood import Rival, probs_in, worth_in
 from lexmaze.fitting.parameters import PARAMETERS, with_defaults
-from lexmaze.fitting.progress import progress_bar
 from lexmaze.limits import Range, check_product
 from lexmaze.maze import INITIAL_COUNTS, READINGS
 
 MAX_TRIALS = 2_000_000
 """The limit on participants × trials."""
+SPREAD, BIAS_SPREAD = 0.6, 1.0
+"""How much simulated people differ, as standard deviations on the fitted scales."""
 SEED = Range(int, 0)
 
 
@@ -57,21 +59,21 @@ def simulate(
     check_product(MAX_TRIALS, participants=participants, trials=trials)
     random = np.random.default_rng(SEED.read("seed", seed))
     rival, conditions = Rival.of(model, variant, free, fixed), read_design(design)
-    points = _draw_people(rival, centres or {}, participants, random)
+    people = _draw_people(rival, centres or {}, participants, random)
     table = _schedule(conditions, participants, trials, random)
-    events = _play(rival, points, table, random, progress)
+    events = _play(rival, people, table, random, progress)
 
     table["asked"] = events.pop("asked")
     for name, codes in events.items():
         table[name] = pd.Categorical.from_codes(codes, READINGS).astype("string")
-    truth = rival.values_at(points.repeat(trials, 0))
+    truth = {f"true_{name}": values.repeat(trials) for name, values in people.items()}
     table["true_validity"] = table.pop("validity")
-    return table.assign(true_model=model, **{f"true_{name}": truth[name] for name in rival.free})
+    return table.assign(true_model=model, **truth)
 
 
 def _draw_people(
     rival: Rival, centres: Mapping[str, float], count: int, random: np.random.Generator
-) -> np.ndarray:
+) -> dict[str, np.ndarray]:
     medians = with_defaults(centres, "efe")
     with np.errstate(divide="ignore"):
         means = {name: PARAMETERS[name].to_scale(np.float64(medians[name])) for name in rival.free}
@@ -80,8 +82,9 @@ def _draw_people(
             raise ValueError(f"{name} is not free, so it has no centre. Fix it instead.")
         if not np.isfinite(means.get(name, 0)):
             raise ValueError(f"{name} cannot vary around {centres[name]}. Fix it instead.")
-    spreads = [PARAMETERS[name].simulated_spread for name in rival.free]
-    return random.normal(list(means.values()), spreads, (count, len(rival.free)))
+    spreads = [BIAS_SPREAD if name == "hint_bias" else SPREAD for name in rival.free]
+    points = random.normal(list(means.values()), spreads, (count, len(rival.free)))
+    return {name: PARAMETERS[name].from_scale(points[:, i]) for i, name in enumerate(rival.free)}
 
 
 def _schedule(
@@ -100,13 +103,13 @@ def _schedule(
 
 def _play(
     rival: Rival,
-    points: np.ndarray,
+    people: Mapping[str, np.ndarray],
     table: pd.DataFrame,
     random: np.random.Generator,
     progress: bool,
 ) -> dict[str, np.ndarray]:
     """Run everybody's first trial, then everybody's second, and so on."""
-    values = rival.values_at(points)
+    values = {**rival.values, **people}
     learners = table.groupby(["participant", "cue"]).ngroup().to_numpy()
     experience = np.zeros((learners.max() + 1, *INITIAL_COUNTS.shape))
     conditions = {name: table[name].to_numpy(float) for name in CONDITIONS}
@@ -116,12 +119,12 @@ def _play(
 
     def press(trials: Trials, button: int) -> np.ndarray:
         worth = worth_in(values, trials, closed_loop=rival.maze is None and button == 0)
-        return draw(rival.predict(points, trials, worth).probs[:, button, 1])
+        return draw(probs_in(rival.maze, values, trials, worth)[:, button, 1])
 
     intended = draw(1 - conditions["prior"])
     on_offer = np.where(draw(table["validity"].to_numpy()), intended, 1 - intended)
     asked, hint, response = np.full((3, len(table)), NO_DATA)
-    steps = np.arange(len(table)).reshape(len(points), -1).T
+    steps = np.arange(len(table)).reshape(table["participant"].nunique(), -1).T
     for rows in progress_bar("Simulating", progress, steps):
         trials = Trials(
             **{name: column[rows] for name, column in conditions.items()},

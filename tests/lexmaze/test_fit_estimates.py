@@ -9,7 +9,7 @@ from scipy.stats import entropy, norm
 from lexmaze import fitting
 from lexmaze.batches import take
 from lexmaze.cli import main
-from lexmaze.fitting import posterior
+from lexmaze.fitting.likelihood import probs_in
 
 
 @pytest.fixture(scope="module")
@@ -34,18 +34,29 @@ def test_simulation_is_seeded_and_follows_its_design(data):
 
 @pytest.mark.parametrize("model", ["efe", "voi"])
 def test_the_mode_interval_and_evidence_match_a_grid(result, model):
-    trials, worth = take((result.trials, result.worth), slice(120))
+    trials = take(result.trials, np.tile(np.arange(120), 41))
+    worth = take(result.worth, np.tile(np.arange(120), 41))
     axes = np.linspace(-2, 4, 41), np.linspace(-4, 4, 41)
     points = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, 2)
-    predict = result.rivals[model].predict
-    logs = np.array([predict(point, trials, worth).log_likelihood.sum() for point in points])
+    rival, pressed = result.rivals[model], np.stack([trials.asked, trials.response], 1)
+
+    def along_biases(log_gamma):
+        values = rival.values | {"gamma": np.exp(log_gamma), "hint_bias": axes[1].repeat(120)}
+        probs = np.take_along_axis(
+            probs_in(rival.maze, values, trials, worth), pressed[..., None], 2
+        )
+        return np.log(probs).reshape(41, -1).sum(1)
+
+    logs = np.concatenate(list(map(along_biases, axes[0])))
     logs += norm.logpdf(points, [np.log(4), 0], [1, 2]).sum(1)
     weights = np.exp(logs - logsumexp(logs))
-    found = result.posteriors[model]["sim1"]
-    np.testing.assert_allclose(found.mode, points[logs.argmax()], atol=0.15)
+    own = f"participant == 'sim1' and model == '{model}'"
+    found, evidence = result.estimates.query(own), result.evidence.query(own)["log_evidence"].item()
+    gamma, bias = found["estimate"]
+    np.testing.assert_allclose([np.log(gamma), bias], points[logs.argmax()], atol=0.15)
     spread = np.sqrt(weights @ (points - weights @ points) ** 2)
-    np.testing.assert_allclose(found.errors, spread, rtol=0.25)
-    assert found.log_evidence == pytest.approx(logsumexp(logs) + np.log(0.15 * 0.2), abs=0.25)
+    np.testing.assert_allclose(found["width_kept"] * [1, 2], spread, rtol=0.25)
+    assert evidence == pytest.approx(logsumexp(logs) + np.log(0.15 * 0.2), abs=0.25)
 
 
 def test_a_participants_fit_does_not_depend_on_the_others(data, result):
@@ -74,7 +85,7 @@ def test_recovery_names_what_a_design_cannot_identify():
 
 def test_a_fit_that_did_not_converge_is_named(data, result, monkeypatch):
     assert result.warnings == []
-    monkeypatch.setattr(posterior, "MAX_ITERATIONS", 0)
+    monkeypatch.setattr("efevi.fitting.search.MAX_ITERATIONS", 0)
     stopped = fitting.fit(data)
     assert "The fit of voi did not converge for sim1, sim2, sim3, sim4." in stopped.warnings
     assert not stopped.estimates["converged"].any()
@@ -123,7 +134,7 @@ def test_the_gaps_are_those_of_the_studys_table_4():
 
 def test_simulate_then_fit_on_the_command_line(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    main(["simulate", "--participants", "3", "--trials", "40", "--seed", "1", "--out", "s.csv"])
+    main(["simulate", "--participants", "3", "--trials", "120", "--seed", "1", "--out", "s.csv"])
     simulated = pd.read_csv("s.csv").replace({"participant": {"sim1": "=cmd()"}})
     simulated.assign(word="=A1").to_csv("s.csv", index=False)
     for folder in ("one", "two"):
@@ -155,7 +166,7 @@ def test_simulate_then_fit_on_the_command_line(tmp_path, monkeypatch, capsys):
 
 def test_recover_on_the_command_line(tmp_path, capsys):
     main(
-        ["recover", "--participants", "5", "--trials", "20", "--studies", "1", f"--out={tmp_path}"]
+        ["recover", "--participants", "5", "--trials", "120", "--studies", "1", f"--out={tmp_path}"]
     )
     assert "power" in capsys.readouterr().out
     assert len(pd.read_csv(tmp_path / "recovery-parameters.csv")) == 6
