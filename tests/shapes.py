@@ -61,7 +61,8 @@ def _has_shapes(hint):
 def _check(title, value, hint):
     """The axes of one call must agree with each other, and so must those of one record."""
     if _is_array_type(hint):
-        value = jax.numpy.asarray(value) if isinstance(value, np.ndarray | np.generic) else value
+        if isinstance(value, np.ndarray | np.generic) and hint.array_type is not np.ndarray:
+            value = jax.numpy.asarray(value)
         assert isinstance(value, hint), f"{title} is {jax.typeof(value)}, not {hint.__name__}."
     elif _fields(hint):
         with jaxtyping.jaxtyped("context"):

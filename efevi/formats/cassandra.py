@@ -35,7 +35,7 @@ def read_cassandra(text: str) -> tuple[Network, float]:
         given[keyword] = (words.rest_of_statement(), line)
     for keyword in ("discount", "states", "actions"):
         if keyword not in given:
-            raise LineError(words.line, f'The line "{keyword}:" must come before this one.')
+            raise LineError(words.line, f'The line "{keyword}:" is missing, or comes too late.')
     discount = read_discount(*given["discount"])
     values, line = given.get("values", (["reward"], 0))
     if values not in (["reward"], ["cost"]):
@@ -65,7 +65,7 @@ class _Words:
     @property
     def line(self) -> int:
         """That of the last word taken."""
-        return 1 + bisect.bisect_left(self._line_ends, max(1, min(self._next, self._count)))
+        return 1 + bisect.bisect_left(self._line_ends, min(max(1, self._next), self._count))
 
     @property
     def last_line(self) -> int:

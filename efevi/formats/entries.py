@@ -156,7 +156,7 @@ class Entries:
             return parents, without_zeros(
                 np.moveaxis(dense / sums[..., None], -1, 0).reshape(shape)
             )
-        probs = self.at(np.unravel_index(cells, sizes))
+        probs = np.broadcast_to(self.at(np.unravel_index(cells, sizes)), cells.shape)
         (columns, indices), probs = np.divmod(cells[probs > 0], sizes[drawn]), probs[probs > 0]
         sums = np.bincount(columns, probs, math.prod(shape[1:]))
         self._check_sums(sums.reshape(sizes[:-1]), parents)

@@ -39,7 +39,7 @@ class Exit(NamedTuple):
     def of(self, predictions: np.ndarray) -> Float[np.ndarray, "beliefs moves target_size"]:
         return predictions[:, self.columns].reshape(len(predictions), -1, self.likelihoods.shape[1])
 
-    def posteriors(self, predictions: np.ndarray, rows: np.ndarray, own: np.ndarray) -> Beliefs:
+    def posteriors(self, predictions: np.ndarray, rows: np.ndarray, own: np.ndarray) -> np.ndarray:
         """p(y, x') for some beliefs, each with one of the exit's own branches."""
         joint = self.of(predictions)[rows, self.moves[own]]
         joint *= self.likelihoods[own]
