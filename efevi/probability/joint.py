@@ -1,5 +1,6 @@
 """Distributions over several named variables, held as a product of independent blocks."""
 
+import collections
 import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -140,10 +141,29 @@ def predict(
     outputs = [step.output for step in steps]
     touched = union([*(step.inputs for step in steps), wanted])
     block = marginal(before, [axis for axis in touched if axis not in outputs], in_logs)
-    for place, step in enumerate(steps):
-        needed = union([wanted, *(later.inputs for later in steps[place + 1 :])])
-        block = push(step, block, needed, in_logs)
+    waiting = list(steps)
+    while waiting:
+        step = waiting.pop(_cheapest(waiting, block, wanted))
+        block = push(step, block, union([wanted, *(later.inputs for later in waiting)]), in_logs)
     return marginal([block], wanted, in_logs)
+
+
+def _cheapest(steps: Sequence[Conditional], block: Block, wanted: Sequence[Name]) -> int:
+    """The place of the step that can come next and leaves the smallest block.
+
+    A variable that others read should move last, or the block must hold its old and new values.
+    """
+    sizes = dict(zip(block.axes, block.values.shape, strict=True))
+    readers = collections.Counter(axis for step in steps for axis in step.inputs)
+
+    def growth(place: int) -> float:
+        inputs = steps[place].inputs
+        if not sizes.keys() >= set(inputs):
+            return math.inf
+        dropped = [sizes[axis] for axis in inputs if readers[axis] == 1 and axis not in wanted]
+        return steps[place].table.shape[0] / math.prod(dropped)
+
+    return min(range(len(steps)), key=growth)
 
 
 def pull(step: Conditional, message: Block) -> Block:
