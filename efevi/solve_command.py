@@ -6,9 +6,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-
 import efevi
 from efevi.errors import whole_number
 from efevi.formats.files import check_target
@@ -61,7 +58,7 @@ def _solve(options: argparse.Namespace) -> None:
             flush=True,
         )
     if options.episodes and policy.stopped_by != "interrupt":
-        returns = _returns(policy, options.episodes, options.seed)
+        returns = policy.simulate(options.episodes, options.seed)
         result["mean_return"] = float(returns.mean())
         if not options.json:
             margin = 1.96 * returns.std() / math.sqrt(max(len(returns) - 1, 1))
@@ -84,16 +81,3 @@ def _check_before_any_work(options: argparse.Namespace) -> None:
     paths = [path.resolve() for path in (options.file, options.out, options.plot) if path]
     if len(set(paths)) < len(paths):
         raise ValueError("FILE, --out and --plot must differ, or one would replace another.")
-
-
-def _returns(policy: efevi.Policy, episodes: int, seed: int) -> np.ndarray:
-    """The discounted sum of rewards in each simulated episode."""
-
-    def discounted(model: efevi.Model, trajectory: efevi.Trajectory) -> Any:
-        rewards = trajectory.reward[1:]
-        return jnp.sum(rewards * policy.discount ** jnp.arange(len(rewards)))
-
-    world = efevi.Simulator(policy.model)
-    return efevi.rollout(
-        policy, world, agents=episodes, seed=seed, record=discounted
-    ).trials.ravel()

@@ -6,11 +6,9 @@ from typing import Any
 from efevi.agents.agent import Agent, AgentState, Choice
 from efevi.model.model import Model
 from efevi.planners.planner import Planner
-from efevi.planners.point_based.policy import AlphaVectors, Policy, advice
-from efevi.planners.point_based.search import steps_until
-
-LAST_DISCOUNT = 1e-3
-"""By default a policy's episode lasts until the discount has fallen this far."""
+from efevi.planners.point_based.evaluation import episode_steps
+from efevi.planners.point_based.policy import Policy, advice
+from efevi.planners.point_based.vectors import AlphaVectors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,5 +32,5 @@ class PolicyAgent(Agent):
 def as_agent(agent: Agent | Policy) -> Agent:
     if not isinstance(agent, Policy):
         return agent
-    steps = steps_until(LAST_DISCOUNT, agent.discount)
+    steps = episode_steps(agent.discount)
     return PolicyAgent(agent.model, steps, planner=_LookUp(), vectors=agent.vectors)

@@ -21,7 +21,8 @@ from efevi.model.counts import first_counts
 from efevi.model.inputs import to_device
 from efevi.model.model import TABLES, Model
 from efevi.model.structure import Structure
-from efevi.planners.point_based.policy import AlphaVectors, Policy
+from efevi.planners.point_based.policy import Policy
+from efevi.planners.point_based.vectors import AlphaVectors
 from efevi.probability.tables import Sparse
 
 FORMAT, VERSION = "efevi", 1

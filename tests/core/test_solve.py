@@ -134,6 +134,7 @@ def test_a_state_that_is_seen_gets_value_iteration_within_its_mask():
     policy = efevi.solve(model, discount=0.9)
     assert_brackets(policy, (values.mean(), values.mean()), width=1e-9)
     assert [policy.action([state]) for state in np.eye(6)] == worth.argmax(1).tolist()
+    assert policy.simulate(500).mean() == pytest.approx(values.mean(), abs=0.25)
     assert efevi.solve(seen_model(0), discount=0.9).lower > policy.upper + 0.1
 
 
@@ -174,10 +175,11 @@ def test_the_policy_is_worth_its_value_one_step_later_wherever_it_goes():
 
 def test_simulation_confirms_the_lower_bound(solved_tiger):
     world = efevi.Simulator(solved_tiger.model)
-    trials = efevi.rollout(solved_tiger, world, agents=4000).trials
-    returns = trials.reward[:, 0, 1:] @ 0.95 ** np.arange(135)
-    error = returns.std() / np.sqrt(len(returns))
-    assert error < 0.6 and returns.mean() == pytest.approx(TIGER, abs=3 * error)
+    trials = efevi.rollout(solved_tiger, world, agents=300).trials
+    drawn = trials.reward[:, 0, 1:] @ 0.95 ** np.arange(135)
+    for returns, most_error in ((drawn, 2), (solved_tiger.simulate(2000), 0.15)):
+        error = returns.std() / np.sqrt(len(returns))
+        assert error < most_error and returns.mean() == pytest.approx(TIGER, abs=3 * error)
     episode = next(efevi.run_episodes(solved_tiger, world))
     assert episode.actions == trials.action[0, 0, :-1].tolist()
 

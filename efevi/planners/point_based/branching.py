@@ -163,7 +163,7 @@ def _steps_by_target(
     probs = pomdp.moves.probs[:, states].T * is_allowed[:, None, None]
     actions, sources, _ = arcs = probs.nonzero()
     probs, reached = probs[arcs], pomdp.moves.indices[:, states].T[arcs]
-    groups = pomdp.block_of[reached] * len(is_allowed) + actions
+    groups = pomdp.block_of[reached].astype(int) * len(is_allowed) + actions
     order = np.argsort(groups, kind="stable")
     runs, numbers = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1), 0
     for target, own_runs in itertools.groupby(runs, lambda run: pomdp.block_of[reached[run[0]]]):
@@ -215,6 +215,15 @@ class Blocks:
         if number not in self._built:
             self._built[number] = Block(self.pomdp, self.states(number), self.dtype, self.budget)
         return self._built[number]
+
+    def prior_on(self, states: np.ndarray) -> tuple[int, Beliefs]:
+        """The first belief given that it lies on some states, with the block that holds it."""
+        own = self.pomdp.block_of[states]
+        number = int(own[0]) if own.min() == own.max() else self.start
+        members, weights = self.states(number), self.pomdp.prior[states]
+        belief: np.ndarray = np.zeros((1, len(members)), self.dtype)
+        belief[0, np.searchsorted(members, states)] = weights / weights.sum()
+        return number, belief
 
     def is_built(self, number: int) -> bool:
         return number in self._built

@@ -3,9 +3,16 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
+
+from threadpoolctl import threadpool_limits
 
 Reason = Literal["precision", "seconds", "memory", "interrupt"]
+
+
+def one_thread() -> Any:
+    """The matrix products are small, and their threads would stall whenever a core is busy."""
+    return threadpool_limits(1, "blas")
 
 
 class BudgetError(Exception):

@@ -1,7 +1,7 @@
 """Simulate many episodes at once, to find the beliefs that are worth a backup."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +10,6 @@ from jaxtyping import Float, Int
 from efevi.planners.point_based.branching import Beliefs, Blocks
 from efevi.planners.point_based.initial import InitialBounds
 from efevi.planners.point_based.lower import LowerBound
-from efevi.planners.point_based.roots import Root
 from efevi.planners.point_based.upper import UpperBound
 
 DEVIATION_RATES = (0, 0, 0.1, 0.1, 0.3, 1)
@@ -40,27 +39,31 @@ class Guide(Protocol):
 
 
 def simulate(
-    blocks: Blocks, guide: Guide, roots: Sequence[Root], depth: int, rng: np.random.Generator
-) -> list[Layer]:
-    """The beliefs that one episode from each root meets, step by step."""
+    blocks: Blocks,
+    guide: Guide,
+    starts: Sequence[tuple[int, Beliefs]],
+    depth: int,
+    rng: np.random.Generator,
+) -> Iterator[Layer]:
+    """The beliefs that one episode from each block and belief meets, step by step."""
     arrivals = collections.defaultdict(list)
-    for episode, root in enumerate(roots):
-        arrivals[root.block].append((root.belief, np.array([episode])))
-    layers: list[Layer] = []
-    while arrivals and len(layers) < depth:
-        present, arrivals = arrivals, collections.defaultdict(list)
-        layers.append({})
+    for episode, (number, belief) in enumerate(starts):
+        arrivals[number].append((belief, np.array([episode])))
+    for t in range(depth):
+        if not arrivals:
+            return
+        present, arrivals, layer = arrivals, collections.defaultdict(list), {}
         for number, parts in present.items():
             beliefs, episodes = map(np.concatenate, zip(*parts, strict=True))
-            layers[-1][number] = beliefs
+            layer[number] = beliefs
             for chunk in blocks.chunks(number, len(beliefs)):
-                weights = guide.weights(len(layers) - 1, number, beliefs[chunk], episodes[chunk])
+                weights = guide.weights(t, number, beliefs[chunk], episodes[chunk])
                 going = np.flatnonzero(weights.any(1)) + chunk.start
                 branches = draw(rng, weights[going - chunk.start])
                 for target, rows, after in blocks[number].successors(beliefs[going], branches):
                     guide.arrived(after)
                     arrivals[target].append((after, episodes[going[rows]]))
-    return layers
+        yield layer
 
 
 def draw(rng: np.random.Generator, weights: np.ndarray) -> Int[np.ndarray, " rows"]:

@@ -4,8 +4,8 @@ import numpy as np
 
 from efevi.model.inputs import to_device
 from efevi.planners.point_based.lower import AlphaVector
-from efevi.planners.point_based.policy import AlphaVectors
 from efevi.planners.point_based.search import Search
+from efevi.planners.point_based.vectors import AlphaVectors
 from efevi.pytree import float_dtype
 
 

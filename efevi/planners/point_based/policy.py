@@ -1,67 +1,21 @@
-"""A solved policy, and the search for its best vector at a belief."""
+"""A solved policy."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Float, Int, Scalar
 
 from efevi.compilation import compiled
-from efevi.errors import Status
+from efevi.errors import Status, whole_number
 from efevi.model.belief import Belief, read_belief
 from efevi.model.model import Model
+from efevi.planners.point_based.budget import one_thread
+from efevi.planners.point_based.evaluation import simulated_returns
+from efevi.planners.point_based.vectors import AlphaVectors
 from efevi.probability import joint
 from efevi.probability.joint import Block
-from efevi.probability.tables import pick
 from efevi.pytree import Record, is_traced, static
-
-ENTRIES_PER_PASS, MOST_VECTORS_PER_PASS = 2**16, 256
-
-
-class AlphaVectors(Record):
-    """Plans for the beliefs within some disjoint blocks of states.
-
-    A plan earns ``values[offset : offset + block_size] @ belief`` from a belief in its block.
-    """
-
-    states: Int[Array, " states"]
-    """Joint states, block by block."""
-    block_starts: Int[Array, " blocks_and_end"]
-    block_of: Int[Array, " joint_states"]
-    """−1 for a state in none."""
-    vector_starts: Int[Array, " blocks_and_end"]
-    actions: Int[Array, " vectors"]
-    offsets: Int[Array, " vectors"]
-    values: Float[Array, " entries"]
-    """With `largest` zeros at the end, so that every slice of that length is in range."""
-    largest: int = static()
-
-    def best(self, probs: Float[Array, " joint_states"]) -> tuple[Scalar, Scalar]:
-        """The best plan's value and action. The value is −inf if no block holds the belief."""
-        block = pick(self.block_of, jnp.argmax(probs))
-        places = pick(self.block_starts, block) + jnp.arange(self.largest)
-        is_member = (places < pick(self.block_starts, block + 1)) & (block >= 0)
-        belief = jnp.where(is_member, pick(probs, pick(self.states, places)), 0)
-        is_held = jnp.count_nonzero(belief) == jnp.count_nonzero(probs)
-        end = jnp.where(is_held, pick(self.vector_starts, block + 1), 0)
-        size = int(np.clip(ENTRIES_PER_PASS // self.largest, 1, MOST_VECTORS_PER_PASS))
-
-        def vector(offset: Scalar) -> Array:
-            return lax.dynamic_slice(self.values, (offset,), (self.largest,))
-
-        def one_pass(state: tuple[Scalar, Scalar, Scalar]) -> tuple[Scalar, Scalar, Scalar]:
-            first, value, action = state
-            numbers = jnp.minimum(first + jnp.arange(size, dtype=first.dtype), end - 1)
-            vectors = jax.vmap(vector)(pick(self.offsets, numbers))
-            values = jnp.matmul(vectors, belief, precision="highest")
-            best = pick(self.actions, pick(numbers, jnp.argmax(values)))
-            action = jnp.where(values.max() > value, best, action)
-            return first + size, jnp.maximum(values.max(), value), action
-
-        start = (pick(self.vector_starts, block), jnp.array(-jnp.inf, float), jnp.int32(-1))
-        return lax.while_loop(lambda state: state[0] < end, one_pass, start)[1:]
 
 
 class Advice(NamedTuple):
@@ -99,7 +53,7 @@ class Policy(Record):
 
     model: Model
     vectors: tuple[AlphaVectors, ...]
-    """Those of the blocks that steps lead to, and those of the states of the start."""
+    """Those of the blocks that steps lead to, and then those for a start that spans blocks."""
     discount: float = static()
     stopped_by: str = static()
     _history: tuple[tuple[float, float, float], ...] = static()
@@ -136,6 +90,16 @@ class Policy(Record):
         value = -advice(self.vectors, read_belief(self.model, belief)).efe
         return value if is_traced(value) else float(value)
 
+    def simulate(self, episodes: int, seed: int = 0) -> np.ndarray:
+        """The discounted returns of simulated episodes in the policy's own model.
+
+        Each step is paid its reward and its C in expectation under the belief, which leaves the
+        mean as it is and narrows the spread. On a large model this is far quicker than `rollout`.
+        """
+        episodes, seed = whole_number("episodes", episodes), whole_number("seed", seed, 0)
+        with one_thread():
+            return simulated_returns(self.model, self.discount, self.vectors, episodes, seed)
+
     def __repr__(self) -> str:
         return (
             f"Policy(lower={self.lower:.6g}, upper={self.upper:.6g}, "
@@ -163,7 +127,7 @@ def _look_up(
     factors = sorted(factor for block in log_belief for factor in block.axes)
     probs = jnp.exp(joint.marginal(log_belief, factors, in_logs=True).values).ravel()
     values, choices = map(jnp.array, zip(*(own.best(probs) for own in vectors), strict=True))
-    is_held = values.max() > -jnp.inf
-    status = jnp.where(is_held | (status != Status.OK), status, Status.OUT_OF_RANGE)
-    action = jnp.where(status == Status.OK, choices[jnp.argmax(values)], -1)
-    return Advice(action, jax.nn.one_hot(action, actions), -values.max(), status)
+    first = jnp.argmax(is_held := values > -jnp.inf)
+    status = jnp.where(is_held.any() | (status != Status.OK), status, Status.OUT_OF_RANGE)
+    action = jnp.where(status == Status.OK, choices[first], -1)
+    return Advice(action, jax.nn.one_hot(action, actions), -values[first], status)

@@ -53,10 +53,7 @@ class Roots:
         self._settled = chances[~is_open] @ np.c_[lower, upper][~is_open]
         self.open, ends = [], np.r_[firsts[1:], len(states)]
         for root in np.flatnonzero(is_open):
-            own = states[firsts[root] : ends[root]]
-            block = int(pomdp.block_of[own[0]]) if in_one_block[root] else blocks.start
-            belief: np.ndarray = np.zeros((1, len(members := blocks.states(block))), blocks.dtype)
-            belief[0, np.searchsorted(members, own)] = pomdp.prior[own] / chances[root]
+            block, belief = blocks.prior_on(states[firsts[root] : ends[root]])
             self.open.append(Root(block, belief, chances[root], lower[root], upper[root]))
 
     @property

@@ -101,7 +101,9 @@ class Search:
             else Optimist(self.lower, self.upper, count, gap, self.rng)
         )
         starts = self.roots.draw(self.rng, count)
-        layers = simulate(self.blocks, guide, starts, depth, self.rng)
+        layers = list(
+            simulate(self.blocks, guide, [(r.block, r.belief) for r in starts], depth, self.rng)
+        )
         tolerance = (1 - self.discount) * max(self.precision / 4, LEAST_GAIN * gap)
         while layers:
             for number, beliefs in layers.pop().items():
@@ -134,7 +136,7 @@ class Search:
         states = self.blocks.states(start)
         is_split = np.ptp(pomdp.first_view[states]) > 0
         if is_split and pomdp.num_blocks <= FEW_BLOCKS and self.lower.initial_vectors(start):
-            self.lower.back_up(start, pomdp.prior[states][None].astype(self.blocks.dtype), 0)
+            self.lower.back_up(*self.blocks.prior_on(states), tolerance=0)
 
     def vectors(self) -> list[AlphaVector]:
         """Those of the policy: the ones in use, and all that their plans lead to."""

@@ -4,13 +4,12 @@ import contextlib
 import math
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from efevi.errors import MEMORY_LIMIT, check_number, check_type, interruptible, whole_number
 from efevi.model import flat
 from efevi.model.model import Model
-from efevi.planners.point_based.budget import Budget, BudgetError, Reason
+from efevi.planners.point_based.budget import Budget, BudgetError, Reason, one_thread
 from efevi.planners.point_based.gathering import gather
 from efevi.planners.point_based.initial import InitialBounds, initial_bounds
 from efevi.planners.point_based.policy import Policy
@@ -138,8 +137,7 @@ class _Run:
 
         self.budget.watch = watch
         try:
-            # The products are small, and their threads would stall whenever a core is busy.
-            with contextlib.closing(bar), interruptible(), threadpool_limits(1, "blas"):
+            with contextlib.closing(bar), interruptible(), one_thread():
                 self._close_the_gap()
         except BudgetError as stop:
             return stop.reason

@@ -55,7 +55,10 @@ class Pomdp:
         return self.rewards.nbytes + sum(t.indices.nbytes + t.probs.nbytes for t in tables)
 
 
-def pomdp_of(model: Model, discount: float, memory_limit: float) -> Pomdp:
+def pomdp_of(
+    model: Model, discount: float, memory_limit: float, known_blocks: np.ndarray | None = None
+) -> Pomdp:
+    """`known_blocks` has the block of each joint state, if a policy has already settled that."""
     A, B = flat.exact_tables(model.A), flat.exact_tables(model.B)
     _reserve(model, A, B, memory_limit)
     moves, emissions = (
@@ -66,7 +69,7 @@ def pomdp_of(model: Model, discount: float, memory_limit: float) -> Pomdp:
     if model.action_prior is not None:
         rewards[:, np.asarray(model.action_prior) == 0] = -np.inf
     found = partition.reachable_part(moves, emissions, np.flatnonzero(prior))
-    block_of = _blocks(found, memory_limit)
+    block_of = _blocks(found, memory_limit) if known_blocks is None else known_blocks[found.states]
     order = np.argsort(block_of, kind="stable")
     states, block_of = found.states[order], block_of[order]
     successors = partition.places(order, len(order))[found.support.successors[:, order]]
