@@ -22,7 +22,7 @@ MOST_ACTIONS = 2**20
 MOST_CHOICES = 2**25
 """Of the values of one state variable times the actions."""
 SMALL_TABLE = 2**16
-"""A table with up to this many cells is dense."""
+"""A flat model's table with up to this many cells is dense. Joint tables would multiply zeros."""
 
 
 class Slot(NamedTuple):
@@ -98,9 +98,10 @@ def model_of(network: Network) -> Model:
     A |= {variable: builder.view_of(variable) for variable in network.seen}
     A = A or {Variable("nothing", 1): builder.blank_sensor()}
     reward, paid_by = builder.reward()
+    small = SMALL_TABLE if len(B) == 1 else 0
     return Model(
-        [_stored(part.table) for part in A.values()],
-        [_stored(part.table) for part in B],
+        [_stored(part.table, small) for part in A.values()],
+        [_stored(part.table, small) for part in B],
         D=[builder.prior(factor) for factor in builder.factors],
         A_dependencies=[part.factors for part in A.values()],
         A_action_dependencies=[part.controls for part in A.values()],
@@ -236,9 +237,9 @@ def _named(factor: Factor) -> tuple[str, Any]:
     return " and ".join(variable.name for variable in factor), list(labels)
 
 
-def _stored(table: Any) -> Any:
+def _stored(table: Any, small: int) -> Any:
     """Dense if it is small or has few zeros."""
-    if math.prod(table.shape) > max(SMALL_TABLE, 2 * table.probs.size):
+    if math.prod(table.shape) > max(small, 1.5 * table.probs.size):
         return table
     columns = table.probs[0].size
     cells = table.indices.reshape(-1, columns).astype(int) * columns + np.arange(columns)

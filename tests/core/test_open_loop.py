@@ -316,3 +316,19 @@ def test_a_ban_on_three_rare_events_together_is_not_called_exact():
     model = efevi.Model([[1 - all_three, all_three]], [still] * 3, [[0, -np.inf]], [rare] * 3)
     plan = efevi.plan(model, horizon=1, throw=False)
     assert plan.status == efevi.Status.NO_PLAN or not plan.exact
+
+
+def test_linked_dense_factors_get_no_guide_whose_joint_moves_would_fill_the_memory():
+    flips = np.stack([np.eye(2), np.eye(2)[::-1]], -1)
+    follows_the_first = np.stack([0.9 * flips + 0.05, flips], 2)
+    model = efevi.Model(
+        [np.eye(2)],
+        [0.9 * flips + 0.05] + [follows_the_first] * 14,
+        [[0, 1]],
+        A_dependencies=[[14]],
+        B_dependencies=[[0]] + [[f, f - 1] for f in range(1, 15)],
+        B_action_dependencies=[[0]] * 15,
+    )
+    planner = efevi.OpenLoop(4)
+    program = jax.make_jaxpr(lambda: efevi.plan(model, horizon=30, planner=planner).action)()
+    assert f"{2**15},{2**15}" not in str(program)

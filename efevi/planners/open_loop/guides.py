@@ -5,6 +5,7 @@ a fixed sequence arrives spread out and may do better with a nearer one. So ther
 the most hopeful to the most cautious, and each gets a share of the width.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ from efevi.planners.open_loop.columns import Columns, Matrix
 from efevi.planners.problem import Problem
 from efevi.probability import joint, logs
 from efevi.probability.joint import Block
-from efevi.probability.tables import pick
+from efevi.probability.tables import column_probs, pick
 from efevi.pytree import PyTree
 
 SOFTEST_GAMMA = 1e-2
@@ -29,6 +30,8 @@ SOFTEST_GAMMA = 1e-2
 MAX_STATES, MAX_FACTORISED_STATES = 2**16, 2**11
 """Past this many joint states of several factors there is no guide. The second limit is for
 coupled factors that are predicted from marginals, whose joint nothing else computes."""
+MAX_MOVES = 2**27
+"""Nor is there one if their joint moves would have more entries than this."""
 MAX_PLAN_STATES, MAX_PLAN_ENTRIES = 512, 2**26
 """The limits on the states, and on steps × states², for `Guides.blind_value`."""
 HURRY = 1e-3
@@ -80,7 +83,10 @@ def _count_states(beliefs: Beliefs) -> int:
     schedule = beliefs.schedule
     limit = MAX_STATES if _predicts_exactly(beliefs) else MAX_FACTORISED_STATES
     size = schedule.num_states(schedule.chain)
-    return size if schedule.chain and size <= max(limit, beliefs.size) else 0
+    branches = [len(column_probs(schedule.transitions[edge].table)) for edge in schedule.chain]
+    # The product of several dense tables is far larger than any of them.
+    fits = len(branches) == 1 or size * math.prod(branches) * schedule.num_actions <= MAX_MOVES
+    return size if schedule.chain and fits and size <= max(limit, beliefs.size) else 0
 
 
 def _has_plans(problem: Problem, size: int) -> bool:
