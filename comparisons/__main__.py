@@ -58,6 +58,14 @@ def _parser() -> argparse.ArgumentParser:
     real.add_argument("--copies", type=_at_least(1), default=1, help="of each person, for timing")
     groups = commands.add_parser("groups", help="find a known difference between simulated groups")
     groups.add_argument("--seed", type=_at_least(0), default=0)
+    sarsop = commands.add_parser("sarsop", help="solve POMDP files beside SARSOP")
+    agents = commands.add_parser("agents", help="what planning agents earn beside solved policies")
+    for solving in (sarsop, agents):
+        solving.add_argument("folder", type=Path, help="holds .pomdp and .pomdpx files")
+        solving.add_argument("--only", nargs="+", default=[], metavar="NAME")
+    sarsop.add_argument("pomdpsol", type=Path, help="SARSOP's solver")
+    sarsop.add_argument("--seconds", type=_at_least(1), default=60, help="for each solver")
+    agents.add_argument("--episodes", type=_at_least(2), default=1000)
     return parser
 
 
@@ -69,6 +77,8 @@ def _run(command: str, options: dict[str, object]) -> bool:
     if command in ("choices", "groups"):
         module = {"choices": "real", "groups": "groups"}[command]
         return importlib.import_module(f"comparisons.choices.{module}").run(**options)
+    if command in ("sarsop", "agents"):
+        return importlib.import_module(f"comparisons.solving.{command}").run(**options)
     if command == "all":
         failed = [name for name in CHECKS if not _run(name, {})]
         print(f"Failed: {', '.join(failed)}." if failed else "Every check passed.")

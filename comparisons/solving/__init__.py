@@ -1,0 +1,1 @@
+"""`efevi.solve` beside SARSOP, and beside the agents that plan as they go."""
