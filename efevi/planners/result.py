@@ -160,7 +160,11 @@ class Plan(Record):
         return {labelled_term(name, self._structure, form): terms[name] for name in terms}
 
     def _compute(self, question: Callable[..., Result]) -> Result:
-        asked = (self._options, self._inputs, self._stored, self._summary.policy)
+        stored = self._stored
+        if stored is None and not self.action.ndim and not self._options.decides_later:
+            # The planner's code is at hand, so no detail need compile it again.
+            stored = questions.summarise(self._options, self._inputs)[1]
+        asked = (self._options, self._inputs, stored, self._summary.policy)
         return questions.detail(question, self.action.ndim, *asked)
 
     @cached_property
