@@ -15,6 +15,8 @@ if jax.__version_info__ < (0, 11):  # XLA ends the process at a flag that it doe
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
 for options in compilation.CPU_OPTIONS.values():
     options.pop("xla_backend_optimization_level", None)
+# The random sweep goes round more programs than a user's process keeps.
+compilation.MOST_OPERATIONS *= 2
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 shapes.check_package("efevi")
