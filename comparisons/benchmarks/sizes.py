@@ -97,7 +97,8 @@ def drawn_models(seed: int, count: int) -> Iterator[tuple[str, efevi.Model, int]
             seed + number, sizes, outcomes.tolist(), actions, A_dependencies=sensed
         )
         horizon = rng.integers(1, np.log(5000) / np.log(actions[0]) + 1)
-        name = f"{' × '.join(map(str, sizes))} states, {modalities} modalities"
+        states_text, outcomes_text = (" × ".join(map(str, each)) for each in (sizes, outcomes))
+        name = f"{states_text} states, {outcomes_text} outcomes"
         yield f"{name}, {actions[0]} actions", model, int(horizon)
 
 

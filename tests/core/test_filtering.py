@@ -187,3 +187,11 @@ def test_the_error_names_the_first_modality_that_cannot_be():
 def test_a_belief_prints_as_its_marginals(maze):
     belief = efevi.update(maze, None, ["start", None])
     assert repr(belief) == "Belief(cell={'start': 1}, reward={'left': 0.5, 'right': 0.5})"
+
+
+@pytest.mark.parametrize("size", [3, 40])
+def test_a_factor_is_known_also_inside_a_joint_belief(size):
+    sensor = np.broadcast_to(np.eye(size)[:, None], (size, 2, size))
+    model = efevi.Model([sensor], [np.eye(n)[..., None] for n in (2, size)])
+    before, after = (efevi.update(model, None, seen) for seen in (None, [1]))
+    assert [belief.is_known(f) for belief in (before, after) for f in (0, 1)] == [0, 0, 0, 1]

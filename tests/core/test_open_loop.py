@@ -332,3 +332,13 @@ def test_linked_dense_factors_get_no_guide_whose_joint_moves_would_fill_the_memo
     planner = efevi.OpenLoop(4)
     program = jax.make_jaxpr(lambda: efevi.plan(model, horizon=30, planner=planner).action)()
     assert f"{2**15},{2**15}" not in str(program)
+
+
+def test_a_wide_tree_under_a_sensor_on_a_drifting_context_matches_enumeration():
+    """Its 363 beliefs are enough to be written out before they are multiplied by the context."""
+    model = efevi.Model(**random_tables(2))
+    plan, truth = efevi.plan(model, horizon=5), Oracle(model).enumerate(5)
+    assert plan.method == "tree" and plan.policy.tolist() == truth.policy.tolist()
+    assert plan.efe == pytest.approx(truth.efe, abs=1e-4)
+    np.testing.assert_allclose(plan.action_probs, truth.action_probs, atol=1e-5)
+    assert plan.planner.gains_from_batch(model, 5) and not plan.planner.gains_from_batch(model, 7)

@@ -162,13 +162,15 @@ class Beliefs:
 
     def _on_arrival(self, layer: Layer, count: int, context: list[Block], t: Array) -> list[Array]:
         """Joints are formed here, since under `vmap` they would lose their vectorised last axis."""
-        now = jax.tree.map(lambda x: pick(jnp.moveaxis(x, 0, -1), jnp.atleast_1d(t), -1), context)
-        batched = [Block((*block.axes, BELIEF), block.values) for block in layer + now]
-        batched.append(Block((BELIEF,), jnp.ones(count)))
+        now = jax.tree.map(partial(_at_steps, t), context)
+        ones = Block((BELIEF,), jnp.ones(count))
         arriving, rows = [term for term in self.schedule.terms if term.arrives], []
         for roots in joint.union([[term.roots for term in arriving]]):
-            read = [block for block in batched if len(block.axes) == 1 or {*block.axes} & {*roots}]
-            values = joint.marginal(read, [*roots, BELIEF]).values
+            moved, still = ([b for b in part if {*b.axes} & {*roots}] for part in (layer, now))
+            if t.ndim and len(moved + still) > 1:
+                moved = jax.tree.map(_written_out, moved)
+            read = [Block((*block.axes, BELIEF), block.values) for block in moved + still]
+            values = joint.marginal([*read, ones], [*roots, BELIEF]).values
             score = partial(self._summands, [term for term in arriving if term.roots == roots])
             each = jax.vmap(score, (-1, 0 if t.ndim else None, None))
             rows += each([Block(roots, values)], t, jnp.int32(0))
@@ -187,6 +189,28 @@ class Beliefs:
         return jax.vmap(each_parent, (None, -2, None, 0))(
             parents, children, t, self.problem.actions
         )
+
+
+def _at_steps(t: Array, timeline: Array) -> Array:
+    """A timeline at one step or at several, which go on the last axis."""
+    if not t.ndim:
+        return pick(timeline, t)[..., None]
+    # A gather would put the steps first, and every product with it would then read in strides.
+    return jnp.tensordot(
+        timeline, jax.nn.one_hot(t, len(timeline), axis=0), (0, 0), precision="highest"
+    )
+
+
+def _written_out(beliefs: Array) -> Array:
+    """The same numbers, as the result of a matrix product if they are many short vectors.
+
+    XLA would otherwise join a tree's levels anew for each entry of their product with a block.
+    """
+    states = math.prod(beliefs.shape[:-1])
+    if not states <= FEW_COUPLED <= beliefs.shape[-1]:
+        return beliefs
+    by_state = beliefs.reshape(states, -1)
+    return jnp.matmul(jnp.eye(states), by_state, precision="highest").reshape(beliefs.shape)
 
 
 def _in_stored_order(
