@@ -119,6 +119,21 @@ def test_a_precision_past_float32_is_reached_in_float64(monkeypatch):
     assert policy.lower <= 1000 * reference.upper and 1000 * reference.lower <= policy.upper
 
 
+def test_a_choice_that_lies_far_past_the_discounts_horizon_is_found():
+    """After 30 steps a hidden bit shows itself for one step, and guessing it then pays."""
+    clock = efevi.Sparse.deterministic(np.minimum(np.arange(32) + 1, 31)[:, None], 32)
+    shows, reward = np.full((2, 32, 2), 0.5), np.zeros((32, 2, 2))
+    shows[:, 30], reward[30] = [[0.9, 0.1], [0.1, 0.9]], 1e4 * (2 * np.eye(2) - 1)
+    model = efevi.Model(
+        [shows],
+        [clock, np.dstack([np.eye(2)] * 2)],
+        D=[np.eye(32)[0], [0.5, 0.5]],
+        reward=reward,
+    )
+    value = 0.8**30 * 0.8e4
+    assert_brackets(efevi.solve(model, discount=0.8), (value, value), width=1e-9)
+
+
 def seen_model(seed, **options):
     rng = np.random.default_rng(seed)
     moves = random_table(rng, (6, 6, 3))

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from efevi.planners.point_based.branching import Beliefs, Blocks
-from efevi.planners.point_based.initial import InitialBounds
 from efevi.planners.point_based.lower import LowerBound
 from efevi.planners.point_based.upper import UpperBound
 
@@ -77,13 +76,13 @@ class Explorer:
     def __init__(
         self,
         lower: LowerBound,
-        initial: InitialBounds,
+        upper: UpperBound,
         count: int,
         gap: float,
         tolerance: float,
         rng: np.random.Generator,
     ) -> None:
-        self.lower, self.known_state, self.rng = lower, initial.known_state, rng
+        self.lower, self.upper, self.rng = lower, upper, rng
         self.noise, self.tolerance = DEVIATION_NOISE * gap, tolerance
         self.rates = rng.choice(DEVIATION_RATES, count)
         self.lengths = rng.exponential(LIFETIME / (1 - lower.blocks.pomdp.discount), count)
@@ -91,9 +90,9 @@ class Explorer:
     def weights(self, t: int, number: int, beliefs: Beliefs, episodes: np.ndarray) -> Weights:
         block, own, rng = self.lower.blocks[number], self.lower[number], self.rng
         allowed = np.flatnonzero(block.is_allowed)
-        known_state = self.known_state[block.states][:, allowed]
+        known_state = self.upper[number].corners
         places, values = own.best(beliefs)
-        optimistic = beliefs @ known_state.astype(beliefs.dtype)
+        optimistic = beliefs @ known_state
         goes_on = (optimistic.max(1) - values > self.tolerance) & (t < self.lengths[episodes])
         actions = own.actions.array[places]
         if (rows := np.flatnonzero(rng.random(len(beliefs)) < self.rates[episodes])).size:

@@ -9,7 +9,7 @@ import numpy as np
 from efevi.planners.point_based import roots
 from efevi.planners.point_based.branching import Beliefs, Blocks
 from efevi.planners.point_based.budget import Budget
-from efevi.planners.point_based.episodes import Explorer, Optimist, simulate
+from efevi.planners.point_based.episodes import GAP_WANTED, Explorer, Optimist, simulate
 from efevi.planners.point_based.initial import InitialBounds
 from efevi.planners.point_based.lower import AlphaVector, LowerBound, with_links
 from efevi.planners.point_based.propagation import propagate
@@ -46,11 +46,8 @@ class Search:
         self.blocks, self.initial, self.budget = Blocks(pomdp, dtype, budget), initial, budget
         self.lower, self.upper = LowerBound(self.blocks, initial), UpperBound(self.blocks, initial)
         self.roots = roots.Roots(self.blocks, initial, precision)
-        self.discount, self.precision, self.rng = (
-            pomdp.discount,
-            precision,
-            np.random.default_rng(seed),
-        )
+        self.discount, self.precision = pomdp.discount, precision
+        self.rng = np.random.default_rng(seed)
         self.rounding = rounding_error(initial, pomdp.discount, dtype)
         widest = max(pomdp.largest_block, int(np.count_nonzero(pomdp.prior)))
         self._probe = self.rng.standard_normal(widest)
@@ -71,24 +68,21 @@ class Search:
 
     def rounds(self, gap_wanted: float) -> Iterator[None]:
         """Improve the bounds, and yield after each round, until they are close enough."""
+        widest_gap = self.initial.known_state.max() - self.initial.values.max(0).min()
         pause = next_turn = 0
         for number in itertools.count():
             deepest = FIRST_DEPTH * 2 ** min(number, 16)
             if self.gap > gap_wanted and number >= next_turn:
-                before = self.roots.bounds[0]
-                self._round(
-                    Explorer, EXPLORERS, min(deepest, steps_until(LAST_DISCOUNT, self.discount))
-                )
+                before, depth = self.roots.bounds[0], steps_until(LAST_DISCOUNT, self.discount)
+                self._round(Explorer, EXPLORERS, min(depth, deepest))
                 has_gained = self.roots.bounds[0] - before > self.precision / 10
                 pause = 0 if has_gained else min(2 * pause + 1, MOST_PAUSE)
                 next_turn = number + 1 + pause
                 yield
             if self.gap <= gap_wanted:
                 return
-            spread = np.ptp(self.initial.values) + self.gap
-            self._round(
-                Optimist, OPTIMISTS, min(deepest, steps_until(self.gap / spread / 8, self.discount))
-            )
+            depth = steps_until(GAP_WANTED * self.gap / widest_gap, self.discount)
+            self._round(Optimist, OPTIMISTS, min(depth, deepest))
             yield
 
     def _round(self, kind: type[Explorer | Optimist], most: int, depth: int) -> None:
@@ -96,7 +90,7 @@ class Search:
         started, gap = self.budget.elapsed, self.gap
         count = self._affordable(most, depth, self._durations[kind])
         guide = (
-            Explorer(self.lower, self.initial, count, gap, self.precision / 2, self.rng)
+            Explorer(self.lower, self.upper, count, gap, self.precision / 2, self.rng)
             if kind is Explorer
             else Optimist(self.lower, self.upper, count, gap, self.rng)
         )
@@ -122,7 +116,7 @@ class Search:
 
     def back_up(self, number: int, beliefs: Beliefs, tolerance: float, both: bool) -> None:
         # Beliefs that agree to about the precision of their type get the same key.
-        digits = np.finfo(beliefs.dtype).precision + 2 if beliefs.dtype == np.float32 else 13
+        digits = 8 if beliefs.dtype == np.float32 else 13
         keys = np.round(beliefs @ self._probe[: beliefs.shape[1]], digits)
         keys, distinct = np.unique(keys, return_index=True)
         for chunk in self.blocks.chunks(number, len(keys)):
