@@ -49,6 +49,13 @@ def float64():
 
 
 @pytest.fixture
+def optimised(monkeypatch):
+    """Use LLVM's optimiser, for a test that runs its code for longer than it compiles it."""
+    for options in compilation.CPU_OPTIONS.values():
+        monkeypatch.setitem(options, "xla_backend_optimization_level", 2)
+
+
+@pytest.fixture
 def early_merging(monkeypatch):
     """Let a narrow OpenLoop merge at horizons that are still quick to enumerate."""
     monkeypatch.setattr("efevi.planners.open_loop.planner.UNMERGED_LEAVES_IF_FEW", 16)

@@ -32,7 +32,7 @@ def success_rate(agent, steps=100):
     return where[63]
 
 
-def test_the_slippery_lake_is_crossed():
+def test_the_slippery_lake_is_crossed(optimised):
     assert success_rate(efevi.Agent(frozen_lake(C=[4 * np.eye(64)[63]]), 20)) > 0.6
     assert success_rate(efevi.Agent(frozen_lake(goal=np.eye(64)[63]), 20)) > 0.5
 

@@ -63,7 +63,7 @@ def test_a_discounted_agent_wastes_no_step():
 
 
 @pytest.mark.parametrize(("planner", "least", "most"), [("vmp", 0.99, 1), ("kl", 0.1, 0.32)])
-def test_the_stochastic_maze(planner, least, most):
+def test_the_stochastic_maze(optimised, planner, least, most):
     scores = efevi.score_episodes(efevi.run_task(tasks.stochastic_maze(), planner, episodes=100))
     assert least <= scores.success.mean <= most
 
@@ -98,7 +98,7 @@ def test_the_agent_solves_doorkey():
     assert scores.steps.mean < 16
 
 
-def test_the_wumpus_plan_earns_what_it_promises():
+def test_the_wumpus_plan_earns_what_it_promises(optimised):
     episodes = list(efevi.run_task(tasks.wumpus(), episodes=300, width=128))
     promised, earned = -episodes[0].moments[0].plan.efe, efevi.score_episodes(episodes).total_reward
     assert promised > 0.15
