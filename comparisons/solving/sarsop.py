@@ -52,7 +52,7 @@ def _sarsop(pomdpsol: Path, file: Path, seconds: float) -> Run | None:
     """By its own clock, which leaves out reading. None if it cannot solve the file."""
     with tempfile.TemporaryDirectory() as folder:
         options = ["--timeout", str(seconds), "--precision", str(PRECISION), "--output", "policy"]
-        command = [pomdpsol.resolve(), file.resolve(), *options]
+        command = [str(pomdpsol.resolve()), str(file.resolve()), *options]
         output = subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
     reading = re.search(r"loading time\s*:\s*([\d.]+)", output)
     rows = np.array(_PROGRESS.findall(output), float)

@@ -188,7 +188,7 @@ def test_the_policy_is_worth_its_value_one_step_later_wherever_it_goes():
         policy.action([[0.5, 0.5, 0], model.D[1]])
 
 
-def test_simulation_confirms_the_lower_bound(solved_tiger):
+def test_simulation_confirms_the_lower_bound(solved_tiger, optimised):
     world = efevi.Simulator(solved_tiger.model)
     trials = efevi.rollout(solved_tiger, world, agents=300).trials
     drawn = trials.reward[:, 0, 1:] @ 0.95 ** np.arange(135)
