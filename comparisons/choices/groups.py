@@ -47,7 +47,8 @@ def run(seed: int = 0) -> bool:
         tables.append(table.assign(group=group, participant=table["participant"] + place * PEOPLE))
 
     start = time.perf_counter()
-    posterior = fit_group(efevi.fit(model, pd.concat(tables)), covariates="group", seed=seed)
+    result = efevi.fit(model, pd.concat(tables))
+    posterior = fit_group(result, covariates="group", draws=1500, max_tree_depth=3, seed=seed)
     seconds, (table, warnings) = time.perf_counter() - start, summarise_group(posterior)
     control, patient = map(model.priors["forgetting"].to_scale, FORGETTING.values())
     effects = table[table["parameter"].str.contains("_effect")].assign(true=[patient - control, 0])

@@ -38,6 +38,7 @@ def fit_group(
     draws: int = 1000,
     warmup: int = 200,
     chains: int = 2,
+    max_tree_depth: int = 10,
     seed: int = 0,
     progress: bool = True,
 ) -> Any:
@@ -58,6 +59,9 @@ def fit_group(
     draws, warmup : int
         For each chain.
     chains, seed : int
+    max_tree_depth : int
+        A draw takes fewer than 2 to this power gradients. Where the data identify every
+        parameter, 3 is enough and saves time.
     progress : bool
 
     Returns
@@ -72,6 +76,7 @@ def fit_group(
     objective, found = result.of(model)
     draws, warmup = whole_number("draws", draws, 10), whole_number("warmup", warmup, 10)
     chains, seed = whole_number("chains", chains, 2), whole_number("seed", seed, 0)
+    depth = whole_number("max_tree_depth", max_tree_depth)
     check_sampler(len(found.modes))
     if not objective.rival.priors:
         raise ValueError(f"A hierarchical fit needs a free parameter, and {model} has none.")
@@ -81,7 +86,7 @@ def fit_group(
     with objective.precision():
         density = Density(found, known.design)
         with progress_bar("Sampling", progress, total=chains * (warmup + draws)) as bar:
-            sampler = Sampler(objective, density, warmup, draws)
+            sampler = Sampler(objective, density, warmup, draws, depth)
             positions, stats = sampler.run(chains, seed, bar.update)
         unpack = jax.jit(lambda chain: lax.map(lambda x: density.unpack(x)[0], chain))
         sampled = jax.tree.map(lambda *each: np.stack(each), *map(unpack, positions))

@@ -104,7 +104,10 @@ class Objective:
 
     def held_out(self) -> "Objective":
         """The same model, scoring only the choices that this one leaves out."""
-        trials = self.data.trials._replace(scored=self.data.held_out)
+        return self._scoring(self.data.held_out)
+
+    def _scoring(self, choices: np.ndarray) -> "Objective":
+        trials = self.data.trials._replace(scored=choices)
         return dataclasses.replace(self, data=dataclasses.replace(self.data, trials=trials))
 
     def check(self) -> Local:
@@ -112,7 +115,15 @@ class Objective:
         medians = np.zeros((len(self.everybody), len(self.rival.priors)))
         if self.data.held_out.any():
             self.held_out()._checked(medians)
-        return self._checked(medians)
+        local = self._checked(medians)
+        if local.scores.log_probs is None:
+            nothing = self._scoring(np.zeros_like(self.data.held_out))
+            if nothing.local(self.everybody, medians).scores.log_likelihood.any():
+                raise ValueError(
+                    "The Likelihood's sum is not 0 when no choice is scored, so it would count "
+                    "forced choices and padding. Sum only where trials.scored is true."
+                )
+        return local
 
     def _checked(self, points: np.ndarray) -> Local:
         local, layout = self.local(self.everybody, points), self.data.layout

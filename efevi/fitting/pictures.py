@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
     from efevi.fitting.result import Fit
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
+TICKS = {
+    "log": [first * 10.0**power for power in range(-9, 10) for first in (1, 3)],
+    "logit": [0.001, 0.01, 0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.99, 0.999],
+}
 MOST_LEVELS, MOST_STEPS, MOST_PANELS = 12, 3, 4
 
 
@@ -113,6 +118,9 @@ def plot_recovery(result: "Recovery") -> Figure:
             axes.plot(ends, ends, color="grey", linewidth=0.8)
             axes.set(xscale=scale, yscale=scale, xlabel=f"true {name}", ylabel="estimate")
             axes.set_title(f"{model}: r = {r:.2f}", fontsize="medium", parse_math=False)
-            axes.tick_params(which="minor", labelbottom=False, labelleft=False)
+            for axis in (axes.xaxis, axes.yaxis) if scale in TICKS else ():
+                axis.set_major_locator(ticker.FixedLocator(TICKS[scale]))
+                axis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
             axes.spines[["top", "right"]].set_visible(False)
     return figure

@@ -143,7 +143,8 @@ class Likelihood:
         ``function(trials, **parameters)``, written in JAX, for one participant's `Trials`. It
         returns the logits of all actions, with shape (trials, steps, actions), which also gives
         predictions and simulations. Or it returns the log-likelihood of each choice, with shape
-        (trials, steps). Any other shape is summed, and must itself leave out what is not `scored`.
+        (trials, steps). A sum over the steps, or over all, must itself leave out what is not
+        `scored`.
     priors : dict
     columns : list of str
         The columns of numbers in the data that the function reads.
@@ -167,8 +168,17 @@ class Likelihood:
 
     def scores(self, setup: None, point: Array, trials: "Trials") -> Scores:
         given = jnp.asarray(self.function(trials, **parameters_at(self.priors, point)), float)
-        if given.shape[:2] != trials.actions.shape or given.ndim > 3:
+        shape = trials.actions.shape
+        if given.shape == shape[:1] and shape[1] == 1:
+            given = given[:, None]
+        if given.shape in ((), shape[:1]):
             return Scores(given.sum())
+        if given.shape[:2] != shape or given.ndim > 3:
+            raise ValueError(
+                f"The Likelihood returned shape {given.shape}. Here (trials, steps) is {shape}. "
+                "Return logits of shape (trials, steps, actions), or log-likelihoods of shape "
+                "(trials, steps), (trials,) or ()."
+            )
         options = None
         if given.ndim == 3:
             options = jax.nn.log_softmax(given)

@@ -1,8 +1,10 @@
 """NumPyro's NUTS on a hierarchical model, with one compiled step and the chains side by side."""
 
+import math
 import threading
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +25,13 @@ UNKNOWN_ENERGY = 1e12
 class Sampler:
     """The density is already round, so only the step size adapts during warm-up."""
 
-    def __init__(self, objective: Objective, density: Density, warmup: int, draws: int) -> None:
+    def __init__(
+        self, objective: Objective, density: Density, warmup: int, draws: int, depth: int
+    ) -> None:
         from numpyro.infer.hmc import hmc
 
         self.objective, self.density, self.warmup, self.draws = objective, density, warmup, draws
+        self.depth = depth
         self._start, self._advance = hmc(potential_fn_gen=self._potential, algo="NUTS")
 
     def _potential(self, trials: Trials) -> Callable[[Array], Array]:
@@ -39,9 +44,13 @@ class Sampler:
             return objective.rival.scores(objective.setup, point, own).log_likelihood
 
         # Taking each slope inside the map keeps the intermediate values of only one batch.
-        size = max(n for n in range(1, objective.rows(CHOICES_AT_ONCE) + 1) if len(points) % n == 0)
-        fixed, both = lax.stop_gradient(points), jax.value_and_grad(one)
-        values, slopes = lax.map(lambda row: both(*row), (fixed, trials), batch_size=size)
+        fixed, both, count = lax.stop_gradient(points), jax.value_and_grad(one), len(points)
+        batches = math.ceil(count / objective.rows(CHOICES_AT_ONCE))
+        rows = np.arange(count + -count % batches).reshape(batches, -1) % count
+        found = lax.map(
+            lambda own: jax.vmap(both)(*own), jax.tree.map(itemgetter(rows), (fixed, trials))
+        )
+        values, slopes = (jnp.concatenate(part)[:count] for part in found)
         return values.sum() + jnp.sum(slopes * (points - fixed))
 
     def run(
@@ -57,7 +66,11 @@ class Sampler:
         def begin(position: Array, key: Array) -> PyTree:
             # Any first move of the warm-up is accepted, which saves compiling the density twice.
             start = ParamInfo(position, jnp.full((), UNKNOWN_ENERGY, float), position)
-            options = {"adapt_mass_matrix": False, "trajectory_length": None}
+            options = {
+                "adapt_mass_matrix": False,
+                "trajectory_length": None,
+                "max_tree_depth": self.depth,
+            }
             return self._start(
                 start,
                 self.warmup,

@@ -84,9 +84,7 @@ class _Search:
         self._settle()
 
     def by_person(self, values: np.ndarray) -> np.ndarray:
-        return values.reshape(
-            self.starts, len(self.objective.everybody), *values.shape[1:]
-        ).swapaxes(0, 1)
+        return np.stack(np.split(values, self.starts), 1)
 
     def step(self) -> None:
         rows = np.flatnonzero(self.is_running)
@@ -101,7 +99,10 @@ class _Search:
         curvature = self.curvature[rows]
         if tried.information is not None:
             curvature[is_better] = np.eye(steps.shape[1]) + tried.information[is_better]
-        self.curvature[rows] = _bfgs(curvature, steps, slope - self.slope[rows])
+        # A long step that failed says little about the curvature here, and a short one met a kink.
+        is_short = np.einsum("ri,rij,rj->r", steps, curvature, steps) < SAME_PEAK**2
+        teaches = is_better | (is_short & np.isfinite(cost))
+        self.curvature[rows[teaches]] = _bfgs(curvature, steps, slope - self.slope[rows])[teaches]
         widened = np.clip(2 * lengths, self.reach[rows], LONGEST_STEP)
         self.reach[rows] = np.where(is_better, widened, lengths / 3)
 
@@ -123,10 +124,8 @@ class _Search:
         points, cost, curvature = map(self.by_person, (self.points, self.cost, self.curvature))
         gaps = points[:, :, None] - points[:, None]
         is_near = np.einsum("pabi,pbij,pabj->pab", gaps, curvature, gaps) < SAME_PEAK**2
-        follows = (
-            is_near & (cost[:, None] < cost[:, :, None]) & self.by_person(self.is_alive)[:, None]
-        )
-        self.is_alive &= ~follows.any(2).T.ravel()
+        is_better = (cost[:, None] < cost[:, :, None]) & self.by_person(self.is_alive)[:, None]
+        self.is_alive &= ~(is_near & is_better).any(2).T.ravel()
         self.is_running &= self.is_alive
 
     def _precisions(self, rows: np.ndarray) -> np.ndarray:

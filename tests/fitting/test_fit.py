@@ -134,7 +134,7 @@ def test_held_out_trials_are_predicted_and_not_fitted(data):
 
 def test_further_starts_escape_a_local_optimum(data):
     def two_peaks(trials, x):
-        return jnp.logaddexp(-2 * (x - 0.05) ** 2, 20 - 30 * (x + 1.2) ** 2)
+        return trials.scored.any() * jnp.logaddexp(-2 * (x - 0.05) ** 2, 20 - 30 * (x + 1.2) ** 2)
 
     model = Likelihood(two_peaks, {"x": Normal(0, 1)}, task=TASK)
     one, many = (efevi.fit(model, data, steps=STEPS, starts=starts) for starts in (1, 9))
@@ -171,6 +171,13 @@ def test_other_slips_are_refused(data, result):
         (agent, data.assign(choice=data["choice"].drop(first)), STEPS, "after a step without an"),
         (agent, data, [{"action": "choice"}, {"lamp": "light"}], "steps names 'lamp'"),
         (agent, data, None, "no column 'step'"),
+        (Likelihood(lambda trials: -1.0, {}, task=TASK), data, STEPS, "not 0 when no choice"),
+        (
+            Likelihood(lambda t: t.actions * np.ones(2), {}, task=TASK),
+            data,
+            STEPS,
+            "returned shape",
+        ),
         (MODELS["logits"], data, STEPS, "give the Likelihood a task"),
         (AgentModel(agent.agent, PRIORS | {"gamma": Normal(1, 1)}), data, STEPS, "gamma=-2.*allow"),
     ]:
@@ -183,13 +190,15 @@ def test_other_slips_are_refused(data, result):
         LogNormal(0, 1)
 
 
+COIN = Likelihood(
+    lambda trials, bias: bias * jnp.ones((TRIALS, 1, 1)) * np.arange(2), {"bias": Normal(0, 2)}
+)
+
+
 def test_recovery_finds_what_was_simulated():
     design = pd.DataFrame({"stake": np.resize([-2.0, -0.5, 0.5, 2.0], TRIALS)})
-    coin = Likelihood(
-        lambda trials, bias: bias * jnp.ones((TRIALS, 1, 1)) * np.arange(2), {"bias": Normal(0, 2)}
-    )
     recovery = efevi.recover(
-        {"agent": MODELS["agent"], "coin": coin},
+        {"agent": MODELS["agent"], "coin": COIN},
         efevi.Simulator(TASK),
         participants=60,
         trials=TRIALS,
@@ -236,6 +245,24 @@ def test_the_samplers_coordinates_keep_the_hierarchical_density(float64, result)
         expected += stats.norm.logpdf(people, design @ coefficients, spread).sum()
         gaps.append(log_prior - expected - np.linalg.slogdet(jacobian)[1])
     assert np.ptp(gaps) < 1e-8
+
+
+def test_the_sampler_finds_a_difference_between_groups():
+    pytest.importorskip("numpyro")
+    random, people = np.random.default_rng(3), np.arange(23)
+    groups = pd.DataFrame({"participant": people, "group": np.where(people % 2, "well", "ill")})
+    groups["age"] = random.uniform(20, 70, len(people))
+    groups["bias"] = random.normal(1.5 * (people % 2) - 0.04 * (groups["age"] - 45), 0.3)
+    table = groups.merge(pd.DataFrame({"trial": range(TRIALS)}), "cross")
+    table["choice"] = random.random(len(table)) < special.expit(table["bias"])
+    found = efevi.fit(COIN, table, steps=[{"action": "choice"}])
+    posterior = fitting.fit_group(found, covariates=["group", "age"], draws=400)
+    summary, warnings = fitting.summarise_group(posterior, max_r_hat=1.05)
+    effects = summary.set_index("parameter").loc[["bias_effect[group=well]", "bias_effect[age]"]]
+    assert warnings == [] and (effects["lower"] * effects["upper"] > 0).all()
+    assert (effects["lower"] < [1.5, -0.04]).all() and (effects["upper"] > [1.5, -0.04]).all()
+    own = summary.query("parameter == 'bias'")
+    assert np.corrcoef(own["estimate"], groups["bias"])[0, 1] > 0.9
 
 
 @pytest.mark.parametrize(
