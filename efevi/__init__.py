@@ -39,7 +39,7 @@ from efevi.probability.tables import Sparse
 if TYPE_CHECKING:
     from efevi import interop, plots  # noqa: F401
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "VMP",
     "Agent",

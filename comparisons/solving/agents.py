@@ -30,7 +30,9 @@ def _returns(file: Path, settings: dict[str, Any] | None, episodes: int) -> np.n
     def discounted(model: efevi.Model, trajectory: efevi.Trajectory) -> Any:
         return jnp.sum(trajectory.reward[1:] * discount ** jnp.arange(STEPS))
 
-    world = efevi.Simulator(model)
+    # RockSample pays nothing once the rover has left, so no planning is spent on those steps.
+    has_left = (lambda robot: robot == "st") if file.name == FILES["rocksample"] else None
+    world = efevi.Simulator(model, terminal=has_left)
     return efevi.rollout(agent, world, steps=STEPS, agents=episodes, record=discounted).trials
 
 
