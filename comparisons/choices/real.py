@@ -12,6 +12,7 @@ from comparisons.choices.models import MODELS
 
 FITTED_TRIALS = 80
 COLUMNS = ["NoAsk", "Resp_1", "Context", "Resp_2", "Apple"]
+KEYS = ["left", "right", " "]
 
 
 def run(folder: Path, only: str | None = None, copies: int = 1) -> bool:
@@ -36,8 +37,14 @@ def _read(folder: Path) -> pd.DataFrame:
     if not (paths := sorted(folder.glob("uncertainty_*.csv"))):
         raise ValueError(f"{folder} holds no file uncertainty_*.csv.")
     for path in paths:
-        if missing := [name for name in COLUMNS if name not in pd.read_csv(path, nrows=0)]:
-            raise ValueError(f"{path} has no column {missing[0]!r}. Use the files as published.")
+        table = pd.read_csv(path)
+        for name in COLUMNS:
+            if name not in table:
+                raise ValueError(f"{path} has no column {name!r}. Use the files as published.")
+            is_number = pd.to_numeric(table[name], errors="coerce").notna()
+            is_valid = table[name].isin(KEYS) if name == "Resp_1" else is_number
+            for row, value in table.loc[~is_valid, name].head(1).items():
+                raise ValueError(f"{path}, row {row + 2}: {name} cannot be {value!r}.")
     return example.read(folder)
 
 
