@@ -1,6 +1,7 @@
 """`solve`: its bounds against expectimax and value iteration, and what its policy earns."""
 
 import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -209,6 +210,15 @@ def test_a_saved_policy_answers_alike(solved_tiger, tmp_path):
         belief = [[chance, 1 - chance]]
         assert loaded.action(belief) == solved_tiger.action(belief)
         assert loaded.value(belief) == solved_tiger.value(belief)
+
+
+def test_a_policy_of_format_version_1_still_opens():
+    policy = efevi.load(Path(__file__).with_name("policy-version-1.npz"))
+    assert (policy.discount, policy.model.action.label(policy.action([[1, 0]]))) == (
+        0.75,
+        "open right",
+    )
+    assert (policy.lower, policy.value([[1, 0]])) == pytest.approx((1.92933, 11.44335), abs=1e-5)
 
 
 def test_a_seed_repeats(solved_tiger):
