@@ -23,7 +23,8 @@ def read_tables(
     """Validate tables by their names in `Model`. `mask` is the action mask, if they hold none."""
     read = {n: _read_single(structure, n, tables[n]) for n in SINGLE_TABLES if n in tables}
     mask = read.get("action_mask", mask)
-    for name in sorted(tables.keys() - read.keys(), key=lambda name: name != "pD"):
+    # A fixed order traces the same program in every process, which the compile cache needs.
+    for name in sorted(tables.keys() - read.keys(), key=lambda name: (name != "pD", name)):
         if tables[name] is None and name not in ("A", "B", "D"):
             read[name] = None
             continue
