@@ -66,14 +66,14 @@ def _bounds(run: Run | None) -> str:
     return f"{lower:.4f} to {upper:.4f} at {seconds:.3g} s"
 
 
-def _row(file: Path, ours: Run, theirs: Run | None) -> list[str]:
+def _row(file: Path, ours: Run, theirs: Run | None, limit: float) -> list[str]:
     reading = f"{ours.reading:.2f} s, " + (f"{theirs.reading:.2f} s" if theirs else "none")
     passed = simulated = memory = ""
     if ours.returns is not None:
         margin = 1.96 * ours.returns.std() / np.sqrt(len(ours.returns))
         simulated = f"{ours.returns.mean():.3f} ± {margin:.3f}"
         memory = f"{ours.peak_bytes / 1e9:.2f} GB"
-    if theirs and np.ptp(theirs.history[-1, 1:]) > PRECISION and len(ours.history):
+    if theirs and theirs.history[-1, 0] >= limit:
         seconds, lower, _ = theirs.history[-1]
         times = ours.history[ours.history[:, 1] >= lower, 0]
         passed = f"{times[0]:.1f} s ({seconds / times[0]:.0f}× sooner)" if len(times) else "never"
@@ -90,7 +90,7 @@ def run(folder: Path, pomdpsol: Path, seconds: float, only: list[str]) -> bool:
     for file in files:
         ours = _efevi_from_cold(file, seconds)
         theirs = _sarsop(pomdpsol, file, seconds) if len(ours.history) else None
-        print(f"| {' | '.join(_row(file, ours, theirs))} |", flush=True)
+        print(f"| {' | '.join(_row(file, ours, theirs, seconds))} |", flush=True)
         if theirs:
             _, lower, upper = np.transpose([ours.history[-1], theirs.history[-1]])
             agree &= bool(lower.max() <= upper.min() + PRECISION)  # SARSOP prints six digits.
